@@ -1,0 +1,174 @@
+"""The Python API. Each function validates what it can before it imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from exportkit import progress
+from exportkit.errors import ExportError, InputError, ParityError
+from exportkit.manifest import MANIFEST, PARITY, Manifest, Origin
+from exportkit.options import CheckOptions, Dtype, Format, GraphOptions, Logits, PathLike, Quantize, Target, as_path
+from exportkit.prompts import read_prompts
+from exportkit.replay import add_replays
+from exportkit.report import Report
+from exportkit.resources import require_memory_for_check
+from exportkit.writing.publish import publishing
+
+if TYPE_CHECKING:
+    from exportkit.loading.source import ModelLike, Source
+    from exportkit.runtime.model import ExportedModel
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `export` wrote."""
+
+    path: Path
+    files: dict[str, int]  # sizes in bytes
+    fusions: dict[str, int]
+    notes: list[str]
+    report: Report | None  # None with check=False
+
+
+def _open(model: ModelLike, **how: Any) -> Source:
+    progress.step("Loading the model")
+    from exportkit.loading.source import open_source
+
+    return open_source(model, **how)
+
+
+def export(
+    model: ModelLike,
+    output: PathLike,
+    *,
+    format: Format = "onnx",
+    target: Target = "ort",
+    dtype: Dtype = "fp32",
+    quantize: Quantize | None = None,
+    max_kl: float | None = None,
+    logits: Logits = "all",
+    inputs_embeds: bool = False,
+    hidden_states: bool = False,
+    adapter: PathLike | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    check: bool = True,
+    force: bool = False,
+) -> Exported:
+    """Export a Hub id, a folder or a live model, check it, and only then publish it as the folder `output`.
+
+    Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
+    """
+    options = GraphOptions(format, target, dtype, quantize, max_kl, logits, inputs_embeds, hidden_states)
+    destination = as_path(output)
+    for given in (model, adapter):
+        if isinstance(given, str | os.PathLike) and as_path(given).exists():
+            if as_path(given).resolve().is_relative_to(destination.resolve()):
+                raise InputError(f"{destination} holds the source model. Choose another folder for the export.")
+    how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
+    with publishing(destination, force) as folder:
+        source = _open(model, **how)
+        if check:
+            require_memory_for_check(source.parameter_count)
+        from exportkit.building import build
+
+        manifest, report = build(source, options, folder), None
+        if check:
+            from exportkit.checking import Checker
+
+            report = Checker(source, folder, CheckOptions()).of_export(manifest)
+            report.graph = str(destination)
+            add_replays(report, source.origin.source, how, unpublished=options)
+            _require_passed(report)
+            (folder / PARITY).write_text(report.to_json(graph="."), encoding="utf-8")
+        files = {name: (folder / name).stat().st_size for name in sorted(manifest.files) if (folder / name).exists()}
+    return Exported(destination, files, manifest.graph.fusions, manifest.graph.notes, report)
+
+
+def _require_passed(report: Report) -> None:
+    stepped = [scenario for scenario in report.scenarios if len(scenario.steps) > 1]
+    if not report.failures and not stepped:
+        reason = next(scenario.reason for scenario in report.scenarios if scenario.status == "not run")
+        raise ExportError(f"No cached step can be checked, because {reason}. Export with --no-check at your own risk.")
+    if not report.passed:
+        first = "".join(f" {each.name}: {each.explanation}." for each in report.failures[:1])
+        raise ParityError(f"The check {report.verdict}. Nothing was published.{first}", report)
+
+
+def _names(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def check(
+    path: PathLike,
+    model: ModelLike | None = None,
+    *,
+    scenarios: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    thorough: bool = False,
+    prompts: PathLike | Sequence[str] | None = None,
+    seed: int = 0,
+    adapter: PathLike | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare an exported folder, or any tool's ONNX decoder, with the eager model. Returns the report either way.
+
+    `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves.
+    """
+    graph = as_path(path)
+    if not graph.exists():
+        raise InputError(f"{graph} does not exist. Pass an exported folder or an .onnx file.")
+    file = as_path(prompts) if isinstance(prompts, str | os.PathLike) else None
+    texts = read_prompts(file) if file else tuple(prompts or ())  # type: ignore[arg-type]
+    options = CheckOptions(_names(scenarios), _names(skip), thorough, texts, seed)
+    graph = _export_around(graph) or graph
+    manifest = Manifest.read(graph) if (graph / MANIFEST).is_file() else None
+    if manifest:
+        manifest.verify(graph)
+    if model is None:
+        origin = manifest.origin if manifest else Origin()
+        if origin.source is None:
+            raise InputError(f"{graph} does not say which model it came from. Name it with --model.")
+        model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.adapter
+    how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
+    source = _open(model, **how)
+    require_memory_for_check(source.parameter_count)
+    from exportkit.checking import Checker
+
+    checker = Checker(source, graph, options)
+    report = checker.of_export(manifest) if manifest else checker.of_other_graph()
+    add_replays(
+        report,
+        source.origin.source,
+        how | {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts)},
+    )
+    return report
+
+
+def _export_around(file: Path) -> Path | None:
+    """The exported folder whose graph this file is, if it is one."""
+    folder = {"model.onnx": file.absolute().parent.parent, "model.pt2": file.parent}.get(file.name)
+    if folder is None or not (folder / MANIFEST).is_file():
+        return None
+    return (
+        folder
+        if file.absolute().relative_to(folder.absolute()).as_posix() in Manifest.read(folder).graph_files
+        else None
+    )
+
+
+def load(path: PathLike, *, providers: Sequence[Any] | str | None = None, threads: int | None = None) -> ExportedModel:
+    """An exported folder as a model with transformers' `generate`. A .pt2 folder can run code: load only your own."""
+    folder = as_path(path)
+    manifest = Manifest.read(folder)
+    manifest.verify(folder)
+    from exportkit.runtime.model import ExportedModel
+    from exportkit.runtime.session import CPU, SessionSettings
+
+    chosen = [providers] if isinstance(providers, str) else providers or [CPU]
+    return ExportedModel(folder, manifest, SessionSettings(chosen, threads))

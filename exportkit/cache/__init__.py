@@ -1,0 +1,1 @@
+"""Caches as flat tensors: finding their state, refilling them, and a traceable one."""

@@ -1,0 +1,155 @@
+"""Find a decoder's state and limits by running it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exportkit import compat
+from exportkit.cache.layout import CacheLayout, Path, is_state, leaves, slot_of
+from exportkit.errors import ExportError, brief
+from exportkit.patching.engine import patched, unpatched
+from exportkit.spec import ROPE_SWITCH, DecoderSpec, Slot
+
+_THRESHOLDS = {
+    "sliding-window": ("sliding_window", "window_size", "attention_window_size"),
+    "attention-chunk": ("attention_chunk_size",),
+    "scan-chunk": ("mamba_chunk_size", "chunk_size", "block_size"),
+    "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
+}
+_DEFAULT_SCAN_CHUNK = 64  # the delta-rule kernels' own, which no config states
+
+
+@dataclass(frozen=True)
+class Probe:
+    spec: DecoderSpec
+    layout: CacheLayout
+    cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
+
+
+def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
+    """One forward pass, with the cache and the inputs that this model's forward takes."""
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        inputs.pop("position_ids", None)
+    if cache is not None:
+        inputs[compat.cache_argument(model)] = cache
+    return model(**{"use_cache": True, "return_dict": True, **inputs})
+
+
+def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The members of the module list that holds most of the parameters."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        return {}
+    name, largest = max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
+    return {f"{name}.{index}": layer for index, layer in enumerate(largest)}
+
+
+def _prefill(model: torch.nn.Module, batch: int, length: int, start: int = 0, **extra: Any) -> Any:
+    ones = torch.ones(batch, length, dtype=torch.long, device=next(model.parameters()).device)
+    with torch.no_grad():
+        return call(model, None, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
+
+
+def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
+    """Compare the caches of two runs, at batch 2 and 3, to tell each tensor's axes apart."""
+    others = dict(leaves(long))
+    slots = {}
+    for path, tensor in leaves(short):
+        if not is_state(tensor):
+            continue
+        layer, name = slot_of(path)
+        sizes = list(zip(tensor.shape, others[path].shape, strict=True))
+        if name in ("key", "value"):
+            sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
+        if sizes[0] != (2, 3) or any(a != b and (a, b) != lengths for a, b in sizes[1:]):
+            raise ExportError(
+                f"The cache's {name} in layer {layer} has shape {list(tensor.shape)} for 2 rows of {lengths[0]} "
+                f"tokens and {list(others[path].shape)} for 3 rows of {lengths[1]}. A graph's state must have the "
+                "batch first, and either a fixed size or one entry per token."
+            )
+        shape = tuple(a if a == b else None for a, b in sizes[1:])
+        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."))
+    if not slots:
+        raise ExportError("The model returns no cache, so there is no state that a graph could take and return.")
+    order = {"key": 0, "value": 1}
+    return dict(sorted(slots.items(), key=lambda item: (item[1].layer, order.get(item[1].name, 2), item[1].name)))
+
+
+def _position_table(model: torch.nn.Module, config: Any) -> int | None:
+    """The config's maximum is a hard limit only if the model fails there."""
+    size = getattr(config, "max_position_embeddings", None)
+    if not isinstance(size, int) or size < 1 or _rope_switch(config):
+        return None
+    try:
+        _prefill(model, 1, 1, start=size, use_cache=False)
+    except (IndexError, RuntimeError):
+        return size
+    return None
+
+
+def _rope_switch(config: Any) -> int | None:
+    for settings in compat.rope_settings(config):
+        if settings["rope_type"] in ("longrope", "su"):
+            return compat.longrope_switch(config, settings)
+        if "dynamic" in settings["rope_type"]:
+            return int(config.max_position_embeddings)
+    return None
+
+
+def _thresholds(config: Any, slots: list[Slot]) -> dict[str, int]:
+    found = {ROPE_SWITCH: _rope_switch(config)}
+    for name, fields in _THRESHOLDS.items():
+        sizes = (vars(config).get(field) for field in fields)
+        found[name] = next((size for size in sizes if type(size) is int and size > 0), None)
+    recurrent = any(slot.name.startswith("recurrent_state") for slot in slots)
+    found["scan-chunk"] = (found["scan-chunk"] or _DEFAULT_SCAN_CHUNK) if recurrent else None
+    return {name: size for name, size in found.items() if size}
+
+
+def _refill_at(model: Any, config: Any) -> int | None:
+    """Phi-3 and its kin drop the cache when generation passes the original context length."""
+    name = "original_max_position_embeddings"
+    prepare = inspect.unwrap(getattr(type(model), "prepare_inputs_for_generation", call))
+    return getattr(config, name, None) if name in prepare.__code__.co_names and _rope_switch(config) else None
+
+
+def _run(model: Any, context: Callable[[], AbstractContextManager[Any]], failure: str | None) -> Probe:
+    lengths = (3, 7)
+    with context():
+        short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
+        config = model.config.get_text_config()
+        max_positions = _position_table(model, config)
+    cache = compat.returned_cache(short)
+    slots = _slots(cache, compat.returned_cache(long), lengths)
+    token_count, embedding_size = model.get_input_embeddings().weight.shape
+    spec = DecoderSpec(
+        slots=tuple(slots.values()),
+        vocab_size=short["logits"].shape[-1],
+        token_count=token_count,
+        embedding_size=embedding_size,
+        max_positions=max_positions,
+        thresholds=_thresholds(config, list(slots.values())),
+        refill_at=_refill_at(model, config),
+    )
+    return Probe(spec, CacheLayout(cache, slots), failure)
+
+
+def probe(model: torch.nn.Module) -> Probe:
+    """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
+    try:
+        with unpatched():
+            try:
+                return _run(model, nullcontext, None)
+            except AttributeError as error:
+                _prefill(model, 1, 2, use_cache=False)
+                return _run(model, patched, brief(error))
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}") from error

@@ -1,0 +1,134 @@
+"""Caches as pytrees, so that torch.export takes and returns them."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree as pytree
+
+from exportkit.cache.layout import COUNTERS, counter, is_state, leaves, rebuilt, with_history
+
+_TRANSIENT = ("device", "dtype", "_sliding_window_tensor", *COUNTERS)
+
+
+def _whole(cache: Any) -> Any:
+    """The cache with the full length in its sliding layers too, as traced code expects."""
+    seen = {path[:-1]: leaf for path, leaf in leaves(cache) if path[-1] == "cumulative_length"}
+
+    def change(path: Any, leaf: Any) -> Any:
+        length = seen.get(path[:-1])
+        return with_history(leaf, 2, length) if is_state(leaf) and type(length) is int else leaf
+
+    return rebuilt(cache, change)
+
+
+def _describe(node: Any, name: Any = None) -> Any:
+    """The structure of a cache as JSON, without anything that changes from step to step."""
+    if is_state(node):
+        return ["state"]
+    if name in _TRANSIENT:
+        return ["transient", isinstance(node, torch.Tensor)]
+    if isinstance(node, dict):
+        return ["dict", [[key, _describe(node[key], key)] for key in sorted(node, key=str)]]
+    if isinstance(node, list | tuple):
+        return ["list", [_describe(child) for child in node]]
+    if isinstance(node, type):
+        return ["class", f"{node.__module__}:{node.__qualname__}"]
+    if node is None or isinstance(node, int | float | str):
+        return ["value", node]
+    if isinstance(node, torch.Tensor):
+        return ["value", None]
+    fields = {key: value for key, value in vars(node).items() if key not in _UNDESCRIBED}
+    return ["object", _describe(type(node)), _describe(fields)]
+
+
+_UNDESCRIBED = {*vars(torch.nn.Module()), "_is_user_defined"}
+
+
+def _build(described: Any, tensors: list[Any]) -> Any:
+    kind, *parts = described
+    if kind == "state":
+        return tensors.pop(0)
+    if kind == "transient":
+        return torch.zeros((), dtype=torch.long) if parts[0] else None
+    if kind == "dict":
+        return {key: _build(child, tensors) for key, child in parts[0]}
+    if kind == "list":
+        return [_build(child, tensors) for child in parts[0]]
+    if kind == "class":
+        return pkgutil.resolve_name(parts[0])
+    if kind == "object":
+        made = object.__new__(_build(parts[0], tensors))
+        vars(made).update(_build(parts[1], tensors))
+        return made
+    return parts[0]
+
+
+def _states(cache: Any) -> list[tuple[Any, torch.Tensor]]:
+    """The state tensors, in the order in which `_describe` lists them."""
+    order = _build(_describe(cache), list(range(sum(is_state(leaf) for _, leaf in leaves(cache)))))
+    found = dict(leaves(_whole(cache)))
+    return [(path, found[path]) for path, _ in leaves(order) if is_state(found.get(path))]
+
+
+def _flatten(cache: Any) -> tuple[list[Any], str]:
+    return [tensor for _, tensor in _states(cache)], json.dumps(_describe(cache))
+
+
+def _flatten_with_keys(cache: Any) -> tuple[list[tuple[Any, Any]], str]:
+    keyed = [(pytree.MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)]
+    return keyed, json.dumps(_describe(cache))
+
+
+def _unflatten(tensors: Any, context: str) -> Any:
+    cache = _build(json.loads(context), list(tensors))
+    keys = [leaf for path, leaf in leaves(cache) if is_state(leaf) and ("keys" in path or "key_cache" in path)]
+    length = keys[0].shape[-2] if keys else 0
+    return rebuilt(cache, lambda path, leaf: counter(leaf, length) if path[-1] in COUNTERS else leaf)
+
+
+def register(kind: type, undo: ExitStack) -> None:
+    """Make `kind` a pytree node until `undo` closes, setting aside any registration that it has."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    node = pytree.NodeDef(kind, _flatten, _unflatten, _flatten_with_keys)
+    entries: list[tuple[Any, Any, Any]] = [
+        (pytree.SUPPORTED_NODES, kind, node),
+        (pytree.SUPPORTED_SERIALIZED_TYPES, kind, pytree._SerializeNodeDef(kind, name, None, None)),
+        (pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, name, kind),
+        (fx_pytree.SUPPORTED_NODES, kind, lambda cache, _: _flatten(cache)[0]),
+        (fx_pytree.SUPPORTED_NODES_EXACT_MATCH, kind, None),
+    ]
+    for table, key, value in entries:
+        if key in table:
+            undo.callback(table.__setitem__, key, table[key])
+        else:
+            undo.callback(table.pop, key, None)
+        table[key] = value
+
+
+def dynamic_shapes(inputs: Any) -> Any:
+    """The `dynamic_shapes` argument of torch.export.export for a decoder's inputs: a dict or a tuple.
+
+    Batch and length are dynamic in every tensor and cache. Trace with at least two rows, two new tokens and
+    two cached ones.
+    """
+    dynamic = torch.export.Dim.DYNAMIC
+
+    def axes(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return {0: dynamic, 2: dynamic} if value.ndim == 4 else dict.fromkeys(range(min(value.ndim, 2)), dynamic)
+        if isinstance(value, dict):
+            return {name: axes(child) for name, child in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(axes(child) for child in value)
+        if hasattr(value, "get_seq_length"):
+            grows = {"keys", "values", "key_cache", "value_cache"}
+            return [{0: dynamic, 2: dynamic} if grows & set(path) else {0: dynamic} for path, _ in _states(value)]
+        return None
+
+    return axes(inputs)

@@ -1,0 +1,177 @@
+"""The commands and their options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from exportkit.cli.shell import command
+from exportkit.errors import ParityError
+from exportkit.options import Dtype, Format, Logits, Quantize, Target
+
+app = typer.Typer(
+    help="Export Hugging Face decoders to ONNX or torch.export, and check them against eager PyTorch.",
+    epilog="Exit status: 0 done, 1 parity failed, 2 bad input or usage, 3 the model could not be exported.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+Folder = Annotated[str, Argument(metavar="DIR", help="A folder written by `exportkit export`.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and the libraries' warnings.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
+Adapter = Annotated[str | None, Option(metavar="PATH", help="A PEFT adapter to merge into the model.")]
+Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit of a Hub model.")]
+Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The eager model. By default, the one exported.")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. By default, one for each core.")]
+Providers = Annotated[list[str] | None, Option("--provider", metavar="NAME", help="An onnxruntime execution provider.")]
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to publish.")],
+    format: Annotated[Format, Option(help="An ONNX graph, or a torch.export program.")] = "onnx",
+    target: Annotated[Target, Option(help="onnxruntime's kernels, those of 1.23, or standard ONNX only.")] = "ort",
+    dtype: Annotated[Dtype, Option(help="The precision of the weights and the cache.")] = "fp32",
+    quantize: Annotated[Quantize | None, Option(help="Store the matrices in 8 or 4 bits.")] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Give matrices more bits until the KL is below X.")
+    ] = None,
+    logits: Annotated[Logits, Option(help="Logits for every token, or each row's last unmasked one.")] = "all",
+    inputs_embeds: Annotated[bool, Option("--inputs-embeds", help="Take embeddings in place of token ids.")] = False,
+    hidden_states: Annotated[bool, Option("--hidden-states", help="Add a last_hidden_state output.")] = False,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    no_check: Annotated[bool, Option("--no-check", help="Publish without comparing with eager.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an earlier export in DIR.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a model, check it, then publish it."""
+    with command(verbose):
+        from exportkit import api
+        from exportkit.cli.results import show_export
+        from exportkit.render.terminal import show_report
+
+        try:
+            exported = api.export(
+                model,
+                output,
+                format=format,
+                target=target,
+                dtype=dtype,
+                quantize=quantize,
+                max_kl=max_kl,
+                logits=logits,
+                inputs_embeds=inputs_embeds,
+                hidden_states=hidden_states,
+                adapter=adapter,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                check=not no_check,
+                force=force,
+            )
+        except ParityError as error:
+            show_report(error.report)
+            raise
+        show_export(exported)
+
+
+@app.command()
+def check(
+    path: Annotated[str, Argument(metavar="PATH", help="An exported folder, or any tool's folder or .onnx file.")],
+    model: Model = None,
+    scenario: Annotated[list[str] | None, Option(metavar="NAME", help="Run only these. Repeatable; * matches.")] = None,
+    skip: Annotated[list[str] | None, Option(metavar="NAME", help="Leave these out. Repeatable; * matches.")] = None,
+    thorough: Annotated[bool, Option("--thorough", help="Cross far thresholds too, such as a long window.")] = False,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="Your own text: lines, or JSON Lines.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Picks the scenarios' tokens.")] = 0,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write it as a job summary.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write it as a page with a map of the error.")] = None,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compare a graph with the eager model, feeding the cache round."""
+    with command(verbose):
+        from exportkit import api
+        from exportkit.cli.results import report_files, write_reports
+        from exportkit.render.terminal import show_report
+
+        files = report_files({"json": json, "junit": junit, "markdown": markdown, "html": html})
+        report = api.check(
+            path,
+            model,
+            scenarios=scenario or (),
+            skip=skip or (),
+            thorough=thorough,
+            prompts=prompts,
+            seed=seed,
+            adapter=adapter,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        show_report(report)
+        write_reports(report, files)
+    raise typer.Exit(0 if report.passed else ParityError.exit_status)
+
+
+@app.command()
+def generate(
+    folder: Folder,
+    prompt: Annotated[str, Argument(metavar="PROMPT")],
+    chat: Annotated[bool, Option("--chat", help="Send the prompt through the chat template.")] = False,
+    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 128,
+    provider: Providers = None,
+    threads: Threads = None,
+    trust_remote_code: Trust = False,
+    verbose: Verbose = False,
+) -> None:
+    """Stream text from an export."""
+    with command(verbose):
+        from exportkit import api
+
+        model = api.load(folder, providers=provider, threads=threads)
+        from exportkit.cli.streaming import stream
+
+        stream(model, folder, prompt, chat, max_new_tokens, trust_remote_code)
+
+
+@app.command()
+def bench(
+    folder: Folder,
+    model: Model = None,
+    prompt_tokens: Annotated[int, Option(min=2, metavar="N", help="The length of the prompt.")] = 128,
+    new_tokens: Annotated[int, Option(min=2, metavar="N", help="Tokens to generate.")] = 64,
+    rounds: Annotated[int, Option(min=1, metavar="N", help="Turns that each side takes.")] = 3,
+    provider: Providers = None,
+    threads: Threads = None,
+    trust_remote_code: Trust = False,
+    verbose: Verbose = False,
+) -> None:
+    """Time to first token and tokens/s, beside eager."""
+    with command(verbose):
+        from exportkit import api
+
+        exported = api.load(folder, providers=provider, threads=threads)
+        from exportkit.bench import Workload, compare, eager_beside
+        from exportkit.cli.results import show_speeds
+
+        eager = eager_beside(folder, model, trust_remote_code)
+        show_speeds(compare(exported, eager, Workload(prompt_tokens, new_tokens, rounds, threads)))
+
+
+@app.command()
+def patches(verbose: Verbose = False) -> None:
+    """List each patch, its reason, and whether it applies here."""
+    with command(verbose):
+        from exportkit.cli.results import show_patches
+
+        show_patches()

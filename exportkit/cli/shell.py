@@ -1,0 +1,74 @@
+"""What surrounds every command: progress on stderr, quiet libraries, and errors as exit statuses."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from exportkit.errors import ExportkitError, brief
+from exportkit.progress import log
+
+INTERRUPTED = 130
+
+
+def prepare_streams() -> None:
+    """Text that the locale can't spell is escaped, not fatal."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+class _Progress(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._start = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"[{time.monotonic() - self._start:5.1f}s] {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def _quiet_libraries() -> None:
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Libraries add handlers of their own when they are imported, so their records are stopped at the source.
+    handle = logging.Logger.handle
+    logging.Logger.handle = lambda self, record: handle(self, record) if self is log else None  # type: ignore[method-assign]
+
+
+@contextmanager
+def command(verbose: bool) -> Iterator[None]:
+    log.setLevel(logging.INFO)
+    log.handlers[:], log.propagate = [_Progress()], False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not verbose:
+        _quiet_libraries()
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        known = isinstance(error, ExportkitError)
+        message = (
+            error if known else f"{type(error).__name__}: {brief(error)}. Run again with --verbose for the traceback."
+        )
+        print(f"Error: {message}", file=sys.stderr)
+        raise typer.Exit(getattr(error, "exit_status", ExportkitError.exit_status)) from None

@@ -1,0 +1,89 @@
+"""Every probe of which transformers is installed. Other modules ask here."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from transformers import cache_utils
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+DTYPE_ARGUMENT = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
+
+CACHE_HAS_LAYERS = hasattr(cache_utils, "DynamicLayer")
+CACHE_IS_MODULE = issubclass(cache_utils.Cache, torch.nn.Module)
+CACHE_HAS_LINEAR_LAYERS = hasattr(cache_utils, "LinearAttentionLayer")
+CACHE_HAS_COMPRESSED_LAYERS = hasattr(cache_utils, "DynamicCompressedLayer")
+CACHE_LACKS_LEGACY_METHODS = not hasattr(cache_utils.DynamicCache, "get_usable_length")
+HAS_MASK_CONVERTER = importlib.util.find_spec("transformers.modeling_attn_mask_utils") is not None
+HAS_MASKING_UTILS = importlib.util.find_spec("transformers.masking_utils") is not None
+IS_V5 = Version(transformers.__version__).major >= 5
+VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
+
+
+def versions() -> dict[str, str]:
+    found = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    for name in ("exportkit", "onnx-ir", "onnxruntime"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def cache_argument(model: torch.nn.Module) -> str:
+    """The name under which this model's forward takes its cache."""
+    parameters = inspect.signature(type(model).forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), CACHE_NAME)
+
+
+def returned_cache(output: Mapping[str, Any]) -> Any:
+    """The cache in a model's output, without touching a deprecated spelling."""
+    return next((value for name, value in output.items() if name in CACHE_NAMES), None)
+
+
+def new_cache(config: Any) -> Any:
+    """The empty cache that transformers would make for this config."""
+    return cache_utils.DynamicCache(config=config) if CACHE_HAS_LAYERS else cache_utils.DynamicCache()
+
+
+def rope_settings(config: Any) -> list[dict[str, Any]]:
+    """The RoPE settings of each kind of layer, each with a `rope_type`."""
+    settings = getattr(config, "rope_parameters" if IS_V5 else "rope_scaling", None) or {}
+    nested = [value for value in settings.values() if isinstance(value, dict)]
+    return [{"rope_type": each.get("type", "default"), **each} for each in nested or [settings]]
+
+
+def longrope_switch(config: Any, settings: Mapping[str, Any]) -> int:
+    """The length after which LongRoPE takes its long factors."""
+    name = "original_max_position_embeddings"
+    found = settings.get(name) if IS_V5 else None
+    return int(found or getattr(config, name, None) or config.max_position_embeddings)
+
+
+def rope_frequencies(module: Any, length: Any, layer_type: str | None) -> torch.Tensor:
+    """The inverse frequencies that a rotary module would switch to at `length`."""
+    if not IS_V5:
+        return module.rope_init_fn(module.config, module.inv_freq.device, seq_len=length)[0]
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    kind = module.rope_type if layer_type is None else module.rope_type[layer_type]
+    return ROPE_INIT_FUNCTIONS[kind](module.config, seq_len=length, layer_type=layer_type)[0]
+
+
+def use_eager_code(model: torch.nn.Module) -> None:
+    """Make a model that we own run its plain PyTorch attention and experts."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if isinstance(config, transformers.PretrainedConfig):
+            config._attn_implementation = "eager"
+            if hasattr(config, "_experts_implementation"):
+                config._experts_implementation = "eager"

@@ -1,0 +1,48 @@
+"""A private fp32 copy of a model that the caller owns, so that theirs is never touched."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from exportkit import compat
+from exportkit.errors import InputError, brief
+
+
+def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    loose = [value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)]
+    return [*model.parameters(), *model.buffers(), *loose]
+
+
+def eager_copy(model: torch.nn.Module, *, share: bool = True) -> Any:
+    """The same modules, hooks and edits, on the CPU in fp32 and eval mode. fp32 weights are shared, not copied."""
+    memo: dict[int, Any] = {}
+    for tensor in _tensors(model):
+        if tensor.is_meta:
+            raise InputError("Some of the model's weights are on the meta device. Pass its folder or Hub id instead.")
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        data = tensor.detach().to("cpu", dtype, copy=not (share and is_parameter))
+        memo[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
+    try:
+        twin = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise InputError(f"The model can't be copied ({brief(error)}). Save it, and pass the folder.") from error
+    compat.use_eager_code(twin)
+    return twin.eval()
+
+
+def is_adapted(model: Any) -> bool:
+    """Whether this is a peft wrapper around a model."""
+    return hasattr(type(model), "get_base_model")
+
+
+def unwrapped(model: Any, *, merge: bool) -> Any:
+    """The transformers model inside a peft wrapper, with its adapter layers in place or merged into the weights."""
+    if not is_adapted(model):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("This adapter learns a prompt, which a graph of weights can't hold. Use a LoRA-style one.")
+    return model.merge_and_unload() if merge else model.get_base_model()

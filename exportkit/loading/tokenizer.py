@@ -1,0 +1,27 @@
+"""The tokenizer beside a model or in an export, where there is one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from exportkit.errors import InputError, brief
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
+
+
+def has_tokenizer(folder: Path | None) -> bool:
+    return folder is not None and any(any(folder.glob(name)) for name in _VOCABULARIES)
+
+
+def load_tokenizer(folder: Path | None, trust_remote_code: bool = False) -> Any:
+    """None where the folder has no tokenizer."""
+    if not has_tokenizer(folder):
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+    except Exception as error:
+        way_out = "Pass --trust-remote-code." if "trust_remote_code" in str(error) else "Repair or remove its files."
+        raise InputError(f"The tokenizer in {folder} can't be loaded ({brief(error)}). {way_out}") from error

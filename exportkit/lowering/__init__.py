@@ -1,0 +1,1 @@
+"""From an ExportedProgram to the ONNX graph of each target, a pass a file."""

@@ -1,0 +1,174 @@
+"""Operators that make tensors, or move their elements without looking at them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from exportkit.lowering.aten.table import Result, translates
+from exportkit.lowering.emitter import BOOL, END, INT64, Emitter, Value, dims
+
+
+@translates("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as")
+@translates("view_as_complex", "view_as_real")
+def _same(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+    return x  # the caller casts every result to its traced type
+
+
+@translates("dropout")
+def _dropout(g: Emitter, out: Result, x: Value, share: float, training: bool) -> Value | None:
+    return None if training and share else x
+
+
+@translates("view.default", "_unsafe_view", "reshape", "reshape_as", "view_as", "flatten", "unflatten")
+@translates("squeeze", "unsqueeze", "atleast_2d.default")
+def _reshape(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+    return g.reshape(x, out.dims)
+
+
+@translates("expand", "expand_as", "broadcast_to")
+def _expand(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+    return g.expand(x, out.dims)
+
+
+@translates("transpose", "swapaxes")
+def _transpose(g: Emitter, out: Result, x: Value, first: int, second: int) -> Value:
+    rank = len(out.dims) - out.is_complex
+    return g.swap(x, first % rank, second % rank)
+
+
+@translates("t", "mT")
+def _t(g: Emitter, out: Result, x: Value) -> Value:
+    return g.swap(x, -1, -2) if len(out.dims) > 1 else x
+
+
+@translates("permute", "numpy_T")
+def _permute(g: Emitter, out: Result, x: Value, order: Any = None) -> Value:
+    rank = len(out.dims)
+    return g.transpose(x, range(rank)[::-1] if order is None else [axis % rank for axis in order])
+
+
+@translates("slice")
+def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+    start, end = start or 0, END if end is None else end
+    if isinstance(start, int) and start >= 0 and isinstance(out.dims[axis], int) and isinstance(dims(x)[axis], int):
+        return g.slice(x, axis, start, out.dims[axis], step)
+    if step == 1 and out.dims == dims(x):
+        return x
+    return g.op("Slice", x, *(g.size(bound) for bound in (start, end, axis % len(out.dims), step)))
+
+
+@translates("narrow")
+def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Any, length: Any) -> Value:
+    return g.slice(x, axis, start + dims(x)[axis] if isinstance(start, int) and start < 0 else start, length)
+
+
+@translates("select")
+def _select(g: Emitter, out: Result, x: Value, axis: int, index: Any) -> Value:
+    if dims(x)[axis] == 1:
+        return g.reshape(x, out.dims)
+    return g.op("Gather", x, g.cast(index, INT64), axis=axis)
+
+
+@translates("split", "split_with_sizes", "chunk", "tensor_split")
+def _split(g: Emitter, out: list[Result], x: Value, _: Any, axis: int) -> list[Value]:
+    lengths = [part.dims[axis] for part in out]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [g.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+@translates("unbind")
+def _unbind(g: Emitter, out: list[Result], x: Value, axis: int) -> list[Value]:
+    return [_select(g, part, x, axis, index) for index, part in enumerate(out)]
+
+
+@translates("cat", "concat", "concatenate")
+def _cat(g: Emitter, out: Result, parts: list[Value], axis: int) -> Value:
+    return g.concat([g.cast(part, out.dtype) for part in parts], axis)
+
+
+@translates("stack")
+def _stack(g: Emitter, out: Result, parts: list[Value], axis: int) -> Value:
+    shape = list(out.dims)
+    shape[axis] = 1
+    return _cat(g, out, [g.reshape(part, shape) for part in parts], axis)
+
+
+@translates("repeat")
+def _repeat(g: Emitter, out: Result, x: Value, counts: list[Any]) -> Value:
+    return g.op("Tile", g.reshape(x, (1,) * (len(counts) - len(dims(x))) + dims(x)), g.sizes(counts))
+
+
+@translates("repeat_interleave.self_int")
+def _repeat_interleave(g: Emitter, out: Result, x: Value, count: Any, axis: int | None, *_: Any) -> Value:
+    split = len(dims(x)) if axis is None else axis % len(dims(x)) + 1
+    before, after = dims(x)[:split], dims(x)[split:]
+    return g.reshape(g.expand(g.reshape(x, (*before, 1, *after)), (*before, count, *after)), out.dims)
+
+
+@translates("pad")
+def _pad(g: Emitter, out: Result, x: Value, amounts: list[Any], mode: str, fill: Any) -> Value | None:
+    return _constant_pad(g, out, x, amounts, fill or 0) if mode == "constant" else None
+
+
+@translates("constant_pad_nd")
+def _constant_pad(g: Emitter, out: Result, x: Value, amounts: list[Any], fill: Any) -> Value:
+    axes = [-1 - axis for axis in range(len(amounts) // 2)]
+    return g.op("Pad", x, g.sizes(amounts[::2] + amounts[1::2]), g.cast(fill, out.dtype), g.const(axes))
+
+
+@translates("flip")
+def _flip(g: Emitter, out: Result, x: Value, axes: list[int]) -> Value:
+    return g.op("Slice", x, *(g.const(each) for each in ([-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))))
+
+
+@translates("tril")
+def _tril(g: Emitter, out: Result, x: Value, diagonal: Any, upper: int = 0) -> Value:
+    return g.op("Trilu", g.cast(x, INT64) if out.dtype == BOOL else x, g.cast(diagonal, INT64), upper=upper)
+
+
+@translates("triu")
+def _triu(g: Emitter, out: Result, x: Value, diagonal: Any) -> Value:
+    return _tril(g, out, x, diagonal, upper=1)
+
+
+@translates("scalar_tensor")
+def _filled(g: Emitter, out: Result, fill: Any, *_: Any) -> Value:
+    return g.expand(g.cast(fill, out.dtype), out.dims)
+
+
+translates("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")(
+    lambda g, out, *_: _filled(g, out, 0)
+)
+translates("ones", "ones_like", "new_ones")(lambda g, out, *_: _filled(g, out, 1))
+translates("full", "full_like", "fill", "copy")(lambda g, out, _, fill, *rest: _filled(g, out, fill))
+translates("new_full")(lambda g, out, _, shape, fill, *rest: _filled(g, out, fill))
+translates("arange.default")(lambda g, out, *_: g.arange(out.dims[0]))
+
+
+@translates("arange.start")
+def _arange_from(g: Emitter, out: Result, start: Any, *_: Any) -> Value:
+    return _arange_by(g, out, start, None, 1)
+
+
+@translates("arange.start_step")
+def _arange_by(g: Emitter, out: Result, start: Any, end: Any, step: Any, *_: Any) -> Value:
+    return g.math("Add", g.math("Mul", g.arange(out.dims[0]), step, dtype=out.dtype), start)
+
+
+@translates("slice_scatter")
+def _slice_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+    if dims(part) == out.dims:
+        return part
+    bounds = (start or 0, END if end is None else end, 0, step)
+    places = g.op("Slice", g.arange(out.dims[axis]), *map(g.size, bounds), shape=(dims(part)[axis],))
+    shape = [1] * len(out.dims)
+    shape[axis] = dims(part)[axis]
+    return g.op("ScatterElements", x, g.expand(g.reshape(places, shape), dims(part)), part, axis=axis)
+
+
+@translates("select_scatter")
+def _select_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, index: Any) -> Value:
+    shape = list(out.dims)
+    shape[axis] = 1
+    return _slice_scatter(g, out, x, g.reshape(part, shape), axis, index, index + 1 or None, 1)

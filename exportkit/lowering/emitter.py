@@ -1,0 +1,242 @@
+"""Adds nodes to an ONNX graph. Equal nodes are made once, and layout changes that cancel are not made at all."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+
+from exportkit.errors import ExportError
+from exportkit.tracing.sizes import B, S, T
+
+Value = ir.Value
+Dims = tuple[Any, ...]  # each an int, or a sympy expression in B, S and T
+FLOAT, HALF, INT64, INT32, BOOL = (ir.DataType[name] for name in ("FLOAT", "FLOAT16", "INT64", "INT32", "BOOL"))
+MICROSOFT = "com.microsoft"
+OURS = "exportkit"  # the domain of nodes that a later pass replaces
+END = 2**63 - 1
+RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
+_ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
+_RELATIONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
+
+
+def dims(value: Value) -> Dims:
+    return value.meta["dims"]
+
+
+def made_by(value: Value | None, *op_types: str) -> Any:
+    """The node that produces `value`, if it is of one of these types."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type in op_types else None
+
+
+def constant(value: Value | None) -> Any:
+    """The numpy array of a small constant, or None."""
+    held = value.const_value if value is not None else None
+    return held.numpy() if isinstance(held, ir.Tensor) else None
+
+
+def scalar(value: Value | None) -> float | None:
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def broadcast(*shapes: Dims) -> Dims:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
+
+
+def _never_zero(size: Any) -> bool:
+    return isinstance(size, int) or (size.free_symbols <= {B, S, T} and size.xreplace({B: 1, S: 1, T: 1}) != 0)
+
+
+class Emitter:
+    def __init__(self, graph: ir.Graph, outer: Emitter | None = None) -> None:
+        """With `outer`, this is the body of a loop, and its constants live in the outer graph."""
+        self.graph, self._outer = graph, outer
+        self.symbols: dict[Any, Value] = {}  # int64 [1]
+        self._made: dict[Any, Any] = {}
+        self._numbers: Any = outer._numbers if outer else itertools.count()
+
+    def name(self, hint: str) -> str:
+        return f"{hint}_{next(self._numbers)}"
+
+    def input(self, name: str, dtype: ir.DataType, shape: Dims | None) -> Value:
+        declared = None if shape is None else ir.Shape([size if isinstance(size, int) else str(size) for size in shape])
+        value = Value(name=name, type=ir.TensorType(dtype), shape=declared)
+        value.meta["dims"] = shape
+        self.graph.inputs.append(value)
+        return value
+
+    def initializer(self, name: str, tensor: Any) -> Value:
+        if self._outer:
+            return self._outer.initializer(name, tensor)
+        tensor.name = self.name(name) if name in self.graph.initializers else name
+        value = Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value.meta["dims"] = tuple(tensor.shape)
+        self.graph.register_initializer(value)
+        return value
+
+    def const(self, data: Any, dtype: ir.DataType = INT64) -> Value:
+        if self._outer:
+            return self._outer.const(data, dtype)
+        with np.errstate(over="ignore"):
+            array = np.asarray(data).astype(dtype.numpy())
+        key = (array.tobytes(), array.shape, dtype)
+        if key not in self._made or not self._made[key].is_initializer():
+            self._made[key] = self.initializer(self.name("const"), ir.Tensor(array))
+        return self._made[key]
+
+    def node(self, op_type: str, inputs: Sequence[Value | None], outputs: int = 1, **attributes: Any) -> list[Value]:
+        """The outputs of a node. `op_type` may carry a domain, as in `com.microsoft::SwiGLU`."""
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        has_body = any(isinstance(value, ir.Graph) for value in attributes.values())
+        key = (op_type, tuple(inputs), outputs, object() if has_body else repr(attributes))
+        if key not in self._made or self._made[key].graph is None:
+            domain, _, name = op_type.rpartition("::")
+            node = ir.node(name, inputs, attributes, domain=domain, num_outputs=outputs, name=self.name(name))
+            for index, value in enumerate(node.outputs):
+                value.name = f"{node.name}:{index}"
+                value.dtype = next((each.dtype for each in inputs if each is not None and each.dtype), FLOAT)
+            self.graph.append(node)
+            self._made[key] = node
+        return list(self._made[key].outputs)
+
+    def op(self, op_type: str, *inputs: Value | None, dtype: Any = None, shape: Any = None, **attributes: Any) -> Value:
+        """A node with one output, by default of its first input's type."""
+        (value,) = self.node(op_type, inputs, **attributes)
+        return typed(value, dtype or value.dtype, shape)
+
+    def math(self, op_type: str, *operands: Any, dtype: Any = None, result: Any = None, **attributes: Any) -> Value:
+        """An elementwise node on values, numbers and sizes, all brought to `dtype` or else to the first value's."""
+        dtype = dtype or next(operand.dtype for operand in operands if isinstance(operand, Value))
+        values = [self.cast(operand, dtype) for operand in operands]
+        known = [value.meta.get("dims") for value in values]
+        shape = None if None in known else broadcast(*known)  # type: ignore[arg-type]
+        return self.op(op_type, *values, dtype=result or dtype, shape=shape, **attributes)
+
+    def where(self, condition: Value, then: Any, otherwise: Any, dtype: ir.DataType) -> Value:
+        if dtype == BOOL:  # onnxruntime has no Where for booleans
+            return self.cast(self.where(condition, then, otherwise, INT32), BOOL)
+        values = [self.cast(condition, BOOL), self.cast(then, dtype), self.cast(otherwise, dtype)]
+        return self.op("Where", *values, dtype=dtype, shape=broadcast(*map(dims, values)))
+
+    def cast(self, value: Any, dtype: ir.DataType) -> Value:
+        """A value, a number or a size, as a value of `dtype`."""
+        if isinstance(value, sympy.Basic):
+            value = self.op("Squeeze", self.size(value), shape=())
+        if not isinstance(value, Value):
+            return self.const(value, dtype)
+        if value.dtype == dtype:
+            return value
+        if scalar(value) is not None:
+            return self.const(constant(value), dtype)
+        return self.op("Cast", value, to=int(dtype), dtype=dtype, shape=value.meta.get("dims"))
+
+    def size(self, expr: Any) -> Value:
+        """A size, or arithmetic on sizes, as a [1] tensor. It is computed once, from the graph's inputs."""
+        if isinstance(expr, int) or expr.is_Integer:
+            return self.const([int(expr)])
+        if expr.is_Number:
+            return self.const([float(expr)], FLOAT)
+        if expr in self.symbols:
+            return self.symbols[expr]
+        kind, parts = type(expr).__name__, [self.size(part) for part in expr.args]
+        dtype = FLOAT if any(part.dtype == FLOAT for part in parts) else INT64
+        if kind in _ARITHMETIC:
+            return reduce(lambda a, b: self.math(_ARITHMETIC[kind], a, b, dtype=dtype), parts)
+        if kind in ("FloorDiv", "CleanDiv"):
+            return self.floor_divide(*parts)
+        if kind in ("Pow", "PowByNatural", "FloatPow"):
+            return self.math("Pow", *parts, dtype=dtype)
+        if kind in ("IntTrueDiv", "FloatTrueDiv"):
+            return self.math("Div", *parts, dtype=FLOAT)
+        if kind in ("ToFloat", "TruncToInt"):
+            return self.cast(parts[0], FLOAT if kind == "ToFloat" else INT64)
+        if kind in ("FloorToInt", "CeilToInt"):
+            return self.cast(self.math(kind.removesuffix("ToInt"), parts[0], dtype=FLOAT), INT64)
+        if getattr(expr, "rel_op", None) in _RELATIONS:
+            return self.math(_RELATIONS[expr.rel_op], *parts, dtype=dtype, result=BOOL)
+        raise ExportError(f"The model computes a size, {expr}, that exportkit can't express in ONNX.")
+
+    def floor_divide(self, left: Any, right: Any, dtype: ir.DataType = INT64) -> Value:
+        if dtype.is_floating_point():
+            return self.math("Floor", self.math("Div", left, right, dtype=dtype))
+        whole = self.math("Sub", left, self.math("Mod", left, right, dtype=dtype), dtype=dtype)
+        return self.math("Div", whole, right)
+
+    def sizes(self, shape: Sequence[Any]) -> Value:
+        if all(isinstance(size, int) for size in shape):
+            return self.const(list(shape))
+        parts = [self.size(size) for size in shape]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0, shape=(len(parts),))
+
+    def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
+        shape = tuple(shape)
+        while dims(value) != shape and (node := made_by(value, *RESHAPES)) and "dims" in node.inputs[0].meta:
+            value = node.inputs[0]
+        if dims(value) == shape:
+            return value
+        # 0 copies the input's size and -1 takes the rest, which spares most reshapes any arithmetic
+        spec = [
+            size if isinstance(size, int) else 0 if dims(value)[axis : axis + 1] == (size,) else -1
+            for axis, size in enumerate(shape)
+        ]
+        if 0 not in shape and (-1 not in spec or (spec.count(-1) == 1 and all(map(_never_zero, shape)))):
+            return self.op("Reshape", value, self.const(spec), shape=shape)
+        return self.op("Reshape", value, self.sizes(shape), allowzero=1, shape=shape)
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        order = list(order)
+        if node := made_by(value, "Transpose"):
+            value, order = node.inputs[0], [node.attributes["perm"].value[axis] for axis in order]
+        shape = tuple(dims(value)[axis] for axis in order)
+        return value if order == sorted(order) else self.op("Transpose", value, perm=order, shape=shape)
+
+    def swap(self, value: Value, first: int, second: int) -> Value:
+        order = list(range(len(dims(value))))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(value, order)
+
+    def expand(self, value: Value, shape: Sequence[Any]) -> Value:
+        shape = tuple(shape)
+        return value if dims(value) == shape else self.op("Expand", value, self.sizes(shape), shape=shape)
+
+    def slice(self, value: Value, axis: int, start: Any, length: Any, step: int = 1) -> Value:
+        shape = dims(value)
+        axis %= len(shape)
+        if length == shape[axis] and step == 1:
+            return value
+        end = start + length * step
+        bounds = [self.size(start), self.size(END if end == shape[axis] else end), self.size(axis), self.size(step)]
+        return self.op("Slice", value, *bounds, shape=(*shape[:axis], length, *shape[axis + 1 :]))
+
+    def concat(self, values: Sequence[Value], axis: int) -> Value:
+        values = [value for value in values if 0 not in dims(value)] or list(values[:1])
+        if len(values) == 1:
+            return values[0]
+        shape = list(dims(values[0]))
+        axis %= len(shape)
+        total = sympy.sympify(sum(dims(value)[axis] for value in values))
+        shape[axis] = int(total) if total.is_Integer else total
+        return self.op("Concat", *values, axis=axis, shape=tuple(shape))
+
+    def arange(self, count: Any) -> Value:
+        return self.op("Range", self.const(0), self.cast(count, INT64), self.const(1), shape=(count,))
+
+    def flatten(self, value: Value, start: int) -> Value:
+        """Merge the axes from `start` on."""
+        return self.reshape(value, (*dims(value)[:start], math.prod(dims(value)[start:])))
+
+
+def typed(value: Value, dtype: Any, shape: Any) -> Value:
+    value.dtype = dtype
+    if shape is not None:
+        value.meta["dims"] = tuple(shape)
+    return value

@@ -1,0 +1,1 @@
+"""Named rewrites of the ONNX graph. `lowering.pipeline` picks and orders them."""

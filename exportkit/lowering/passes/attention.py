@@ -1,0 +1,110 @@
+"""Attention, with its cache, as onnxruntime's GroupQueryAttention.
+
+Every row is given the full length, and the model's own mask goes in `attention_bias`. That is right for any padding.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+import sympy
+
+from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Emitter, Value, dims, made_by, typed
+from exportkit.lowering.graph import Graph, ancestors
+from exportkit.lowering.match import NoMatch
+from exportkit.lowering.passes.attention_pattern import HIDDEN, Attention, read_attention
+from exportkit.lowering.sample import sample
+from exportkit.tracing.sizes import B, S, T
+
+_LONGEST_WINDOW = 2**17
+
+
+def _appended(graph: Graph, present: Value) -> tuple[Value, Value]:
+    """The past input and the new entries, if attention reads the cache just as the graph returns it."""
+    if made_by(present, "GroupQueryAttention"):
+        raise NoMatch("it reads the cache that other attention has written")
+    joined = made_by(present, "Concat")
+    slot = joined.inputs[0].meta.get("slot") if joined and len(joined.inputs) == 2 else None
+    if slot is None or len(dims(present)) != 4 or graph.output(slot.present) is not present:
+        raise NoMatch("its keys or values change between the cache and attention")
+    return joined.inputs[0], joined.inputs[1]
+
+
+def _hides(biases: tuple[Value, ...], keys: np.ndarray, new: int, past: int, hole: int | None = None) -> bool:
+    """Whether the model's own mask hides these keys, given as booleans [new, total], from these queries."""
+    values = (sample(bias, new, past, hole) for bias in biases)
+    return any(each is not None and bool(np.all((each <= HIDDEN) | ~keys)) for each in values)
+
+
+def _window(graph: Graph, biases: tuple[Value, ...]) -> int | None:
+    """The kernel skips keys outside a window. The bias hides them too, so this only saves time."""
+    window = graph.spec.thresholds.get("sliding-window", _LONGEST_WINDOW)
+    if window >= _LONGEST_WINDOW:
+        return None
+    old = np.arange(window + 4) <= np.array([[2], [3]])
+    return window if _hides(biases, old, 2, window + 2, hole=window) else None
+
+
+def _bias(g: Emitter, biases: tuple[Value, ...], heads: int) -> Value:
+    def four_axes(bias: Value) -> Value:
+        shape = dims(bias)
+        if len(shape) == 3 and shape[0] == B * heads:
+            return g.reshape(bias, (B, heads, *shape[1:]))
+        return g.reshape(bias, (1,) * (4 - len(shape)) + shape)
+
+    total = reduce(lambda left, right: g.math("Add", left, right), map(four_axes, biases))
+    return g.expand(total, (*dims(total)[:2], S, T))
+
+
+def _fuse(graph: Graph, found: Attention) -> None:
+    g, scores = graph.g, found.scores
+    (past_key, key), (past_value, value) = _appended(graph, found.key), _appended(graph, found.value)
+    _, kv_heads, _, size = dims(key)
+    heads = int(sympy.simplify(math.prod(dims(scores.query)[:-2]) / B))
+    if dims(value) != dims(key):
+        raise NoMatch("its keys and values differ in width")
+    if size % 8:
+        raise NoMatch(f"its head size, {size}, is no multiple of 8")
+    if not _hides(scores.biases, np.triu(np.ones((5, 8), bool), 4), 5, 3):
+        raise NoMatch("its mask is not known to be causal")
+    if {found.key.producer(), found.value.producer()} & set(ancestors(scores.biases)):
+        raise NoMatch("its mask depends on its cache")
+
+    query = g.reshape(scores.query, (B, heads, S, size))
+    inputs: list[Value | None] = [g.flatten(g.swap(each, 1, 2), 2) for each in (query, key, value)]
+    inputs += [past_key, past_value, g.expand(g.cast(T - 1, INT32), (B,)), g.cast(T, INT32), None, None, None]
+    inputs += [_bias(g, scores.biases, heads), found.sink]
+    if graph.options.target == "ort":  # query_seqlens admits several tokens onto a past at batch > 1
+        inputs += [None] * 4 + [g.expand(g.cast(S, INT32), (B,))]
+    output, present_key, present_value = g.node(
+        f"{MICROSOFT}::GroupQueryAttention",
+        inputs[:-1] if inputs[-1] is None else inputs,
+        3,
+        num_heads=heads,
+        kv_num_heads=kv_heads,
+        scale=float(scores.scale),
+        softcap=scores.softcap,
+        local_window_size=_window(graph, scores.biases),
+    )
+    by_head = g.swap(g.reshape(typed(output, FLOAT, (B, S, heads * size)), (B, S, heads, size)), 1, 2)
+    graph.replace(found.output, g.reshape(by_head, dims(found.output)))
+    graph.replace(found.key, present_key)
+    graph.replace(found.value, present_value)
+    graph.count("attention")
+
+
+def fuse_attention(graph: Graph) -> None:
+    index = 0
+    for node in graph.nodes("Softmax"):
+        try:
+            found = read_attention(graph.g, node.outputs[0])
+            if found is None:
+                continue
+            _fuse(graph, found)
+        except NoMatch as reason:
+            graph.unfused[str(reason)].append(index)
+        index += 1
+    if not index and any(slot.name == "key" for slot in graph.spec.slots):
+        graph.facts.notes.append("Attention uses standard operators: it has no softmax over [new tokens, all tokens].")

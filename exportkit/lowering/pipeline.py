@@ -1,0 +1,41 @@
+"""The passes of each target, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from exportkit.errors import ExportError, ExportkitError, brief
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.passes.attention import fuse_attention
+from exportkit.lowering.passes.experts import loop_over_experts
+from exportkit.lowering.passes.layouts import cancel_layouts
+from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
+from exportkit.lowering.passes.packing import pack_projections
+from exportkit.lowering.passes.rotary import fuse_rotations
+from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
+from exportkit.lowering.passes.storage import store_weights
+
+Pass = Callable[[Graph], None]
+
+_FUSIONS = (fuse_norms, fuse_rotations, fuse_attention, cancel_layouts, fuse_residuals)
+STRUCTURE: dict[str, tuple[Pass, ...]] = {
+    "ort": (loop_over_experts, fuse_scans, *_FUSIONS),
+    "web": (loop_over_experts, spell_out_scans, *_FUSIONS),
+    "portable": (loop_over_experts, spell_out_scans),
+}
+STORAGE: tuple[Pass, ...] = (pack_projections, store_weights)
+
+
+def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
+    for each in passes:
+        graph.tidy()
+        try:
+            each(graph)
+        except (ExportkitError, OSError):
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"The {getattr(each, '__name__', each)} pass failed ({brief(error)}). This is a fault in exportkit: "
+                "please report it, and try --target portable or --format pt2 meanwhile."
+            ) from error
+    graph.tidy()

@@ -1,0 +1,194 @@
+"""An ExportedProgram as an ONNX graph with the contract's inputs and outputs. Twins repeat their template's nodes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import sympy
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+from torch.fx.node import map_arg
+
+from exportkit.errors import ExportError
+from exportkit.loading.weights import Skeleton, row_chunks
+from exportkit.lowering import fallback, mutation
+from exportkit.lowering.aten import OPERATORS, Result
+from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, typed
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.tensors import StreamedTensor
+from exportkit.options import GraphOptions
+from exportkit.tracing import markers
+from exportkit.tracing.program import Trace
+from exportkit.tracing.sizes import T
+
+Node = torch.fx.Node
+_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_ASSERTIONS = ("_assert", "sym_constrain_range")
+_PREFIX = "model."  # of FlatDecoder's parameters
+
+
+def _plain_name(name: str) -> str:
+    """`add_` is `add`, and `__ior__` is `__or__`."""
+    if name in ("__ior__", "__iand__", "__ixor__"):
+        return "__" + name[3:]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+class _Translator:
+    def __init__(self, trace: Trace, skeleton: Skeleton, options: GraphOptions) -> None:
+        trace.program = mutation.functional(trace.program)
+        self.trace, self.skeleton, self.sizes = trace, skeleton, trace.sizes()
+        self.graph = Graph.empty(trace.spec, options, skeleton)
+        self.g: Emitter = self.graph.g
+        model = skeleton.model
+        self.tensors = dict(
+            [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+        )
+        self.names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        self.weights: dict[int, Value] = {}
+        signature = trace.program.graph_signature
+        self.targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+        outputs = trace.program.graph.output_node().args[0]
+        self.outputs = [node for node, spec in zip(outputs, signature.output_specs, strict=True) if not spec.target]
+        self.state_nodes = dict(zip(trace.slots, zip(trace.inputs[3:], self.outputs[1:], strict=False), strict=True))
+        self.present: dict[str, Value] = {}
+
+    def run(self) -> Graph:
+        graph, nodes = self.graph, list(self.trace.program.graph.nodes)
+        env: dict[Node, Any] = dict(zip(self.trace.inputs, graph.token_inputs, strict=False))
+        env[self.trace.inputs[1]] = self._bounded(graph.token_inputs[1])
+        env |= {past: graph.past[slot.key] for slot, (past, _) in self.state_nodes.items()}
+        env |= {node: self._weight(self._tensor(node)) for node in nodes if node.name in self.targets}
+        self._walk(nodes, env)
+        self.present |= {slot.key: env[present] for slot, (_, present) in self.state_nodes.items()}
+        graph.add_output("logits", env[self.outputs[0]])
+        for slot in graph.spec.slots:
+            graph.add_output(slot.present, self.present[slot.key])
+        if graph.options.hidden_states:
+            graph.add_output("last_hidden_state", env[self.outputs[-1]])
+        return graph
+
+    def _bounded(self, mask: Value) -> Value:
+        """Past the length that the trace is right for, the graph fails instead of answering."""
+        limit, g = self.trace.spec.max_length, self.g
+        if limit is None:
+            return mask
+        over = g.cast(g.math("Greater", g.size(T), limit, result=BOOL), INT64)
+        zero = g.op("Gather", g.const([0]), over, shape=(1,))
+        zero.producer().name = f"the_model_takes_at_most_{limit}_tokens"  # type: ignore[union-attr]
+        return g.math("Add", mask, zero)
+
+    def _tensor(self, placeholder: Node) -> torch.Tensor:
+        target = self.targets[placeholder.name]
+        known = self.tensors.get(target.removeprefix(_PREFIX))
+        return self.trace.program.constants[target] if known is None else known
+
+    def _weight(self, tensor: torch.Tensor) -> Value:
+        dtype, read = from_torch_dtype(tensor.dtype), self.skeleton.read
+        if tensor.numel() <= 1 or id(tensor) not in self.names:
+            return self.g.const(read(tensor).cpu().numpy(), dtype)
+        if id(tensor) not in self.weights:
+            shape = tuple(tensor.shape)
+            streamed = StreamedTensor(lambda: (read(tensor, rows).numpy() for rows in row_chunks(shape)), dtype, shape)
+            value = self.weights[id(tensor)] = self.g.initializer(self.names[id(tensor)], streamed)
+            value.meta["tensor"] = tensor
+        return self.weights[id(tensor)]
+
+    def _walk(self, nodes: Any, env: dict[Node, Any]) -> None:
+        for node in nodes:
+            if node.op == "get_attr":
+                env[node] = operator.attrgetter(node.target)(node.graph.owning_module)
+            elif node.op == "call_function":
+                env[node] = self._call(node, env)
+
+    def _call(self, node: Node, env: dict[Node, Any]) -> Any:
+        traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
+        args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)  # type: ignore[misc]
+        if name.startswith(_ASSERTIONS):
+            return None
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            size = self.sizes.of(traced)
+            if isinstance(size, sympy.Symbol) and name.startswith(("item", "_local_scalar")):
+                self.g.symbols[size] = self.g.reshape(args[0], (1,))
+            return size
+        if name in _WRAPPERS:
+            at = next(index for index, arg in enumerate(args) if isinstance(arg, torch.fx.GraphModule))
+            body = args[at].graph
+            inner = dict(zip(body.find_nodes(op="placeholder"), args[at + 1 :], strict=True))
+            self._walk(body.nodes, inner)
+            return map_arg(body.output_node().args[0], inner.__getitem__)
+        if name == "mark.default":
+            return self._marked(node, env, *args)
+        if not isinstance(node.target, torch._ops.OpOverload):
+            raise ExportError(f"The model uses {name}, which exportkit can't translate to ONNX. Try --format pt2.")
+        return self._operator(node, env, args, kwargs)
+
+    def _operator(self, node: Node, env: dict[Node, Any], args: Any, kwargs: Any) -> Any:
+        traced, target = node.meta["val"], node.target
+        many = isinstance(traced, list | tuple)
+        results = [self._result(each) for each in (traced if many else [traced])]
+        rest = target._schema.arguments[len(args) :]  # type: ignore[union-attr]
+        arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+        name, overload = target.__name__.split(".")  # type: ignore[union-attr]
+        translation = OPERATORS.get(f"{_plain_name(name)}.{overload}") or OPERATORS.get(_plain_name(name))
+        values = translation and translation(self.g, results if many else results[0], *map(_listed, arguments))
+        if values is None:
+            values = fallback.splice(self.g, node, [env[each] for each in node.all_input_nodes])
+        elif not many:
+            values = [values]
+        finished = [self._finished(value, result) for value, result in zip(values, results, strict=True)]
+        return finished if many else finished[0]
+
+    def _result(self, traced: torch.Tensor) -> Result:
+        shape = tuple(self.sizes.of(size) for size in traced.shape)
+        if traced.is_complex():
+            return Result((*shape, 2), from_torch_dtype(traced.dtype.to_real()), is_complex=True)
+        return Result(shape, from_torch_dtype(traced.dtype))
+
+    def _finished(self, value: Value, result: Result) -> Value:
+        for axis, size in enumerate(result.dims):
+            if isinstance(size, sympy.Symbol) and size not in self.g.symbols:  # a size that depends on data
+                self.g.symbols[size] = self.g.op("Shape", value, start=axis, end=axis + 1, dtype=INT64, shape=(1,))
+        return self.g.cast(typed(value, value.dtype, result.dims), result.dtype)
+
+    def _marked(self, node: Node, env: dict[Node, Any], value: Value, kind: str, name: str) -> Value:
+        if kind == markers.EMBEDDINGS:
+            self.graph.add_output("lookup", value)
+            return self.graph.embeddings
+        return self._repeated(node, env, value, name) if kind == markers.LAYER_TWIN else value
+
+    def _repeated(self, marker: Node, env: dict[Node, Any], hidden: Value, name: str) -> Value:
+        """Translate the template's nodes again, with this layer's input, weights and state."""
+        twin, nodes = self.trace.twins[name], list(marker.graph.nodes)
+        start, end = (
+            next(index for index, node in enumerate(nodes) if node.args[1:] == (kind, twin.template))
+            for kind in (markers.LAYER_START, markers.LAYER_END)
+        )
+        prefix = f"{twin.template}."
+        own = {id(tensor): key.removeprefix(prefix) for key, tensor in self.tensors.items() if key.startswith(prefix)}
+        env = env | {nodes[start]: hidden}
+        for node in nodes:
+            if node.name in self.targets and id(self._tensor(node)) in own:
+                env[node] = self._weight(self.tensors[f"{name}.{own[id(self._tensor(node))]}"])
+        states = {
+            f"{twin.cache_layers[slot.layer]}.{slot.name}": pair
+            for slot, pair in self.state_nodes.items()
+            if slot.layer in twin.cache_layers
+        }
+        for key, (past, _) in states.items():
+            copies = [user for user in past.users if user.target is torch.ops.aten.clone.default]
+            env |= dict.fromkeys([past, *copies], self.graph.past[key])
+        self._walk(nodes[start + 1 : end + 1], env)
+        self.present |= {key: env[present] for key, (_, present) in states.items()}
+        return env[nodes[end]]
+
+
+def _listed(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, list | tuple) else argument
+
+
+def translate(trace: Trace, skeleton: Skeleton, options: GraphOptions) -> Graph:
+    return _Translator(trace, skeleton, options).run()

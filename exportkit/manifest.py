@@ -1,0 +1,127 @@
+"""exportkit.json: what a folder holds, and how to tell that it is whole."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from pydantic import TypeAdapter, ValidationError
+
+from exportkit.errors import InputError, brief
+from exportkit.options import GraphOptions
+from exportkit.spec import DecoderSpec
+
+FORMAT_VERSION = 1
+MANIFEST = "exportkit.json"
+PARITY = "parity.json"
+ONNX_GRAPH = "onnx/model.onnx"
+ONNX_DATA = "onnx/model.onnx_data"
+ONNX_LOOKUP = "onnx/embed_tokens.onnx"
+PT2_GRAPH = "model.pt2"
+PT2_LOOKUP = "embed_tokens.pt2"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the weights came from. A live model has no `source`."""
+
+    source: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Digest:
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A run of a quantized matrix's rows that stands for one parameter of the model."""
+
+    parameter: str
+    count: int
+    transposed: bool
+
+
+@dataclass
+class GraphFacts:
+    """What building the graph established about it."""
+
+    min_onnxruntime: str | None = None
+    shares_buffer: bool = False  # past and present may be one buffer
+    fusions: dict[str, int] = field(default_factory=dict)
+    quantized: dict[str, list[Rows]] = field(default_factory=dict)  # by initializer
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Manifest:
+    format_version: int
+    origin: Origin
+    options: GraphOptions
+    spec: DecoderSpec
+    graph: GraphFacts
+    versions: dict[str, str]
+    graph_files: dict[str, Digest]
+    other_files: list[str]
+
+    @property
+    def files(self) -> set[str]:
+        """Every file that the export wrote."""
+        return {*self.graph_files, *self.other_files, MANIFEST, PARITY}
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(TypeAdapter(Manifest).dump_json(self, indent=1) + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST
+        if not path.is_file():
+            problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+            raise InputError(f"{folder} {problem}. Pass a folder written by `exportkit export`.")
+        try:
+            data = json.loads(path.read_bytes())
+            version = data["format_version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format_version {version}, and this exportkit reads up to {FORMAT_VERSION}. "
+                    "Upgrade exportkit, or export the model again."
+                )
+            manifest = TypeAdapter(cls).validate_python(data)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise InputError(f"{path} is damaged ({brief(error)}). Export the model again.") from error
+        if (PT2_GRAPH if manifest.options.format == "pt2" else ONNX_GRAPH) not in manifest.graph_files:
+            raise InputError(f"{path} is damaged (it lists no graph). Export the model again.")
+        for name in manifest.files:
+            require_inside(name, path)
+        return manifest
+
+    def verify(self, folder: Path) -> None:
+        """Refuse a folder whose graph files are not the ones that were exported."""
+        for name, digest in self.graph_files.items():
+            path = folder / name
+            if not path.is_file():
+                problem = "is missing"
+            elif path.stat().st_size != digest.size:
+                problem = f"has {path.stat().st_size} bytes, not {digest.size}"
+            elif Digest.of(path) != digest:
+                problem = "was altered after the export"
+            else:
+                continue
+            raise InputError(f"{path} {problem}. Copy the folder again, or export the model again.")
+
+
+def require_inside(name: str, listed_in: Path) -> None:
+    """Refuse a listed file name that leads out of its folder, on any system."""
+    parts = PurePosixPath(name.replace("\\", "/")).parts
+    if not parts or parts[0].startswith("/") or ".." in parts or ":" in name:
+        raise InputError(f"{listed_in} points outside its folder, to {name!r}. Get an unaltered copy of the folder.")

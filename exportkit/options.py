@@ -1,0 +1,67 @@
+"""What a user can ask of an export and of a check, validated before anything is loaded."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from exportkit.errors import InputError
+
+PathLike = str | os.PathLike[str]
+Format = Literal["onnx", "pt2"]
+Target = Literal["ort", "web", "portable"]
+Dtype = Literal["fp32", "fp16"]
+Quantize = Literal["int8", "int4"]
+Logits = Literal["all", "last"]
+
+
+def as_path(path: PathLike) -> Path:
+    """A path as the user typed it, with `~` expanded."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"Expected a path, got {path!r}. Pass a non-empty string or a pathlib.Path.")
+    return Path(os.path.expanduser(path))
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """The options that shape the graph. The manifest records them."""
+
+    format: Format = "onnx"
+    target: Target = "ort"
+    dtype: Dtype = "fp32"
+    quantize: Quantize | None = None
+    max_kl: float | None = None
+    logits: Logits = "all"
+    inputs_embeds: bool = False
+    hidden_states: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {"format": Format, "target": Target, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
+        for name, kind in choices.items():
+            value = getattr(self, name)
+            if value not in get_args(kind) and (name, value) != ("quantize", None):
+                raise InputError(f"--{name} can't be {value!r}. Choose one of: {', '.join(get_args(kind))}.")
+        if self.format == "pt2" and (self.target != "ort" or self.dtype != "fp32" or self.quantize):
+            raise InputError("--target, --dtype and --quantize apply to ONNX only. Drop them, or drop --format pt2.")
+        if self.quantize and self.target == "portable":
+            raise InputError("--quantize needs onnxruntime's MatMulNBits, which --target portable excludes. Drop one.")
+        if self.quantize and self.dtype != "fp32":
+            raise InputError("--quantize computes in fp32, so it conflicts with --dtype fp16. Drop one.")
+        if self.max_kl is not None and not self.quantize:
+            raise InputError("--max-kl is a budget for quantization. Add --quantize int4 or int8, or drop it.")
+        if self.max_kl is not None and not (isinstance(self.max_kl, int | float) and 0 < self.max_kl < math.inf):
+            raise InputError(f"--max-kl must be a positive number, such as 0.05, not {self.max_kl!r}.")
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """Which scenarios a check runs, and on what text."""
+
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    thorough: bool = False
+    prompts: tuple[str, ...] = ()
+    seed: int = 0

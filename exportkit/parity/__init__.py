@@ -1,0 +1,1 @@
+"""Comparing a graph with the eager model, through runners only."""

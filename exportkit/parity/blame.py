@@ -1,0 +1,48 @@
+"""Find the first stage of an export at which each failed scenario goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from exportkit import progress
+from exportkit.errors import ExportkitError
+from exportkit.parity.check import Subject, run_scenarios
+from exportkit.parity.compare import TOLERANCE
+from exportkit.parity.scenarios import Scenario
+from exportkit.report import ScenarioResult
+from exportkit.runtime.eager import EagerRunner
+from exportkit.runtime.runner import Runner
+from exportkit.spec import DecoderSpec
+
+Plan = Callable[[DecoderSpec], list[Scenario]]
+
+
+def _among(plan: Plan, names: set[str], spec: DecoderSpec) -> list[Scenario]:
+    return [scenario for scenario in plan(spec) if scenario.name in names]
+
+
+def blame_stages(
+    failures: list[ScenarioResult],
+    open_eager: Callable[[], EagerRunner],
+    plan: Plan,
+    earlier: dict[str, Callable[[], Runner]],
+    last: str,
+) -> None:
+    """Set each failure's `stage`. `earlier` stages are rebuilt in order, and `last` is the one that was checked."""
+    unexplained = {failure.name: failure for failure in failures}
+    for stage, open_stage in earlier.items():
+        if not unexplained:
+            return
+        progress.step(f"Trying an earlier stage: {stage}")
+        try:
+            results = run_scenarios(
+                open_eager, Subject(open_stage, TOLERANCE["fp32"]), partial(_among, plan, set(unexplained))
+            )
+        except ExportkitError:
+            return  # this stage can't be rebuilt here, so nothing is known of the later ones
+        for result in results:
+            if result.status == "failed":
+                unexplained.pop(result.name).stage = stage
+    for failure in unexplained.values():
+        failure.stage = last

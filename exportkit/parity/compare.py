@@ -1,0 +1,91 @@
+"""How far one step's tensors are from the reference's."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from exportkit.runtime.runner import Feed, Output, Tensor
+from exportkit.spec import DecoderSpec, Slot
+
+# The largest difference, as a share of the tensor's largest value. Eager's own fp32 rounding reaches 1e-5.
+TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
+_FORBIDDEN = -1e30  # a logit below this rules a token out, and says nothing of the others' scale
+_MOST_TOKENS = 128  # of one step whose logits are kept for comparing
+
+
+class Difference(NamedTuple):
+    error: float
+    absolute: float
+
+
+INCOMPARABLE = Difference(math.inf, math.inf)
+
+
+def difference(actual: Tensor, expected: Tensor) -> Difference:
+    """A NaN, a wrong shape and having nothing to compare are all infinitely wrong."""
+    if actual.shape != expected.shape or not expected.numel():
+        return INCOMPARABLE
+    actual, expected = actual.float(), expected.float()
+    if float(expected.min()) < _FORBIDDEN:
+        agreed = (expected < _FORBIDDEN) & (actual < _FORBIDDEN)
+        actual, expected = actual.masked_fill(agreed, 0), expected.masked_fill(agreed, 0)
+    absolute = float((actual - expected).abs().max())
+    if not math.isfinite(absolute):
+        return INCOMPARABLE
+    return Difference(absolute / max(float(expected.abs().max()), 1e-30), absolute)
+
+
+def watched(feed: Feed) -> Tensor:
+    """Which new tokens' logits are compared: every unpadded one, thinned out in a very long step."""
+    length = feed.tokens.shape[1]
+    return feed.kept & ((length - 1 - torch.arange(length)) % math.ceil(length / _MOST_TOKENS) == 0)
+
+
+def at(values: Tensor, chosen: Tensor) -> Tensor:
+    """[B, S, ...] at the chosen tokens. A tensor of another shape comes back as it is, to be found incomparable."""
+    return values[chosen] if values.shape[:2] == chosen.shape else values
+
+
+def slimmed(output: Output, feed: Feed) -> Output:
+    """What is worth keeping of a reference step."""
+    chosen = watched(feed)
+    hidden = None if output.hidden is None else at(output.hidden, chosen)
+    activations = [at(each, chosen) for each in output.activations]
+    return Output(output.logits[chosen], type(output.memory)(output.memory.state), hidden, activations)
+
+
+def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
+    if actual is None or actual.ndim != expected.ndim:
+        return INCOMPARABLE
+    if slot.name not in ("key", "value"):
+        if slot.name.startswith("conv_state") and actual.shape[-1] == expected.shape[-1] - 1:
+            expected = expected[..., 1:]  # other tools leave out the oldest column, which no step reads
+        return difference(actual, expected)
+    length, total = expected.shape[2], mask.shape[1]  # eager's sliding layers keep only the window
+    if not length <= actual.shape[2] <= total or len(actual) != len(mask):
+        return INCOMPARABLE
+    kept = mask[:, total - length :] != 0
+    return difference(actual[:, :, -length:].transpose(1, 2)[kept], expected.transpose(1, 2)[kept])
+
+
+def differences(
+    actual: Output, expected: Output, feed: Feed, spec: DecoderSpec, last_only: bool
+) -> dict[str, Difference]:
+    """By tensor name, in the order in which the model computes them. `expected` is slimmed."""
+    found = {
+        slot.present: _state(slot, actual.memory.state.get(slot.key), expected.memory.state[slot.key], feed.mask)
+        for slot in spec.slots
+        if slot.key in expected.memory.state
+    }
+    chosen = watched(feed)
+    if expected.hidden is not None:
+        hidden = actual.hidden
+        found["last_hidden_state"] = INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
+    if last_only:
+        found["logits"] = difference(actual.logits, expected.logits[chosen.sum(1).cumsum(0) - 1][:, None])
+    else:
+        found["logits"] = difference(at(actual.logits, chosen), expected.logits)
+    return found

@@ -1,0 +1,67 @@
+"""KL divergence and top-1 agreement with the eager model, on real text."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from exportkit.report import Quality
+from exportkit.runtime.eager import EagerRunner
+from exportkit.runtime.runner import Feed, Runner, Tensor
+
+ANSWER = 16  # greedy tokens after a prompt
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Eager's predictions over a text and its own greedy answer to it."""
+
+    text: str
+    ids: Tensor  # [1, prompt + answer]
+    log_probabilities: Tensor  # [prompt + answer - 1, vocab], or [prompt, vocab] with no answer
+    prompt: int
+
+
+def _logits(runner: Runner, ids: Tensor, at_once: int) -> Tensor:
+    """[length, vocab], with the tokens after the first `at_once` fed one by one."""
+    whole, past, start, found = Feed.of(ids, torch.ones_like(ids)), None, 0, []
+    for end in range(1 if runner.last_only else at_once, ids.shape[1] + 1):
+        output = runner.run(whole.part(start, end), past)
+        found.append(output.logits[0].float())
+        past, start = output.memory, end
+    return torch.cat(found)
+
+
+def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:
+    prompt, past, found = ids.shape[1], None, []
+    eager.restart()
+    for turn in range(max(answer, 1)):
+        output = eager.run(Feed.of(ids[:, -1:] if turn else ids, torch.ones_like(ids)), past)
+        found.append(output.logits[0])
+        ids, past = torch.cat([ids, output.logits[:, -1:].argmax(-1)], dim=1), output.memory
+    return Expected(text, ids[:, :-1], torch.cat(found).log_softmax(-1), prompt)
+
+
+def score(runner: Runner, expected: Expected) -> Quality:
+    theirs = _logits(runner, expected.ids, expected.prompt).log_softmax(-1)
+    ours = expected.log_probabilities
+    kl = torch.where(ours.exp() > 0, ours.exp() * (ours - theirs), 0).sum(-1).mean()
+    agrees = ours.argmax(-1) == theirs.argmax(-1)
+    changed = (~agrees[expected.prompt - 1 :]).nonzero()
+    first = int(changed[0]) if len(changed) and len(ours) > expected.prompt else None
+    return Quality(expected.text, len(ours), max(float(kl), 0.0), float(agrees.float().mean()), first)
+
+
+def measure(
+    open_eager: Callable[[], EagerRunner], open_graph: Callable[[], Runner], texts: list[tuple[str, Tensor, int]]
+) -> list[Quality]:
+    """`texts` are each a label, token ids, and how many greedy tokens to add."""
+    eager = open_eager()
+    expected = [expect(eager, *text) for text in texts]
+    del eager
+    gc.collect()
+    graph = open_graph()
+    return [score(graph, each) for each in expected]

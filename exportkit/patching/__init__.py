@@ -1,0 +1,1 @@
+"""What stands between transformers and torch.export, and one engine that applies and undoes the fixes."""

@@ -1,0 +1,150 @@
+"""Patches for DynamicCache. They change the class itself, so code that imported it earlier sees them."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.fx.experimental import _config as shape_config
+from transformers import cache_utils
+
+from exportkit import compat
+from exportkit.cache import pytree
+from exportkit.cache.layout import is_state, with_history
+from exportkit.cache.traceable import ListCache, TraceableCache
+from exportkit.patching.patch import Edit, Patch, Register, Replace, to
+
+_UTILS = "transformers.cache_utils"
+
+
+class _Plain:
+    """The base of Cache in place of nn.Module."""
+
+
+def _rebase(kind: type, undo: ExitStack) -> None:
+    undo.callback(setattr, kind, "__bases__", kind.__bases__)
+    kind.__bases__ = (_Plain,) if kind is cache_utils.Cache else (ListCache, cache_utils.Cache)
+
+
+def _any_size(config: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, config, "backed_size_oblivious", config.backed_size_oblivious)
+    config.backed_size_oblivious = True
+
+
+def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs: Any = None) -> Any:
+    for column in (self.key_cache, self.value_cache):
+        column.extend([] for _ in range(len(column), layer_idx + 1))
+    if keys is not None:
+        if layer_idx == 0:
+            self._seen_tokens = self._seen_tokens + keys.shape[-2]
+        for column, new in ((self.key_cache, keys), (self.value_cache, values)):
+            column[layer_idx] = torch.cat([column[layer_idx], new], dim=-2) if is_state(column[layer_idx]) else new
+    return self.key_cache[layer_idx], self.value_cache[layer_idx]
+
+
+def _list_length(self: Any, layer_idx: int = 0) -> Any:
+    held = layer_idx < len(self.key_cache) and is_state(self.key_cache[layer_idx])
+    return self.key_cache[layer_idx].shape[-2] if held else 0
+
+
+def _layer_length(self: Any) -> Any:
+    return self.keys.shape[-2] if is_state(self.keys) else 0
+
+
+def _sliding_update(self: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if is_state(self.keys) and type(self.cumulative_length) is int:  # it may have been filled outside the block
+        self.keys, self.values = (with_history(held, 2, self.cumulative_length) for held in (self.keys, self.values))
+    self.cumulative_length = self.cumulative_length + keys.shape[-2]
+    return cache_utils.DynamicLayer.update(self, keys, values)
+
+
+def _sliding_mask_sizes(self: Any, query: Any) -> tuple[Any, int]:
+    return self.cumulative_length + (query.shape[0] if isinstance(query, torch.Tensor) else query), 0
+
+
+def _update_conv_state(original: Any) -> Any:
+    def update(self: Any, conv_states: torch.Tensor, state_idx: int = 0, **kwargs: Any) -> Any:
+        if not self.has_previous_state[state_idx] or self.record_past:
+            return original(self, conv_states, state_idx, **kwargs)
+        if state_idx == 0:
+            self.cumulative_length_linear = self.cumulative_length_linear + conv_states.shape[-1]
+        window = torch.cat([self.conv_states[state_idx], conv_states], dim=-1)
+        self.conv_states[state_idx] = window.narrow(-1, conv_states.shape[-1], self.conv_kernel_size[state_idx])
+        return window
+
+    return update
+
+
+def _update_recurrent_state(original: Any) -> Any:
+    def update(self: Any, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Any:
+        if not self.is_recurrent_states_initialized[state_idx] or self.record_past:
+            return original(self, recurrent_states, state_idx, **kwargs)
+        self.recurrent_states[state_idx] = recurrent_states
+        return recurrent_states
+
+    return update
+
+
+def _legacy_methods() -> tuple[Edit, ...]:
+    names = ["get_usable_length", "seen_tokens", "key_cache", "value_cache"]
+    names += ["from_legacy_cache", "to_legacy_cache", "__getitem__"] if compat.IS_V5 else []
+    return tuple(Replace(f"{_UTILS}:DynamicCache.{name}", to(vars(TraceableCache)[name]), new=True) for name in names)
+
+
+_LENGTH_EDITS = (
+    (Replace(f"{_UTILS}:DynamicLayer.get_seq_length", to(_layer_length)),)
+    if compat.CACHE_HAS_LAYERS
+    else (
+        Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
+        Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),
+    )
+)
+
+PATCHES = (
+    Patch(
+        "module-free-cache",
+        "A cache that is an nn.Module is taken for a part of the model, and its tensors are baked into the program.",
+        (Register((cache_utils.Cache, TraceableCache), _rebase),),
+        applies=compat.CACHE_IS_MODULE,
+        otherwise="Cache is no nn.Module in this transformers",
+    ),
+    Patch(
+        "cache-pytree",
+        "torch.export takes and returns only tensors and registered containers, and DynamicCache is neither.",
+        (Register((cache_utils.DynamicCache, TraceableCache), pytree.register),),
+    ),
+    Patch(
+        "any-length",
+        "Tracing assumes that sizes are above 1, so programs refuse one new token or an empty past.",
+        (Register((shape_config,), _any_size), *_LENGTH_EDITS),
+    ),
+    Patch(
+        "sliding-cache",
+        "A sliding layer counts its tokens in Python, so the count at tracing is baked in. Patched, the layer keeps "
+        "its whole history and the mask applies the window.",
+        (
+            Replace(f"{_UTILS}:DynamicSlidingWindowLayer.update", to(_sliding_update)),
+            Replace(f"{_UTILS}:DynamicSlidingWindowLayer.get_mask_sizes", to(_sliding_mask_sizes)),
+        ),
+        applies=compat.CACHE_HAS_LAYERS,
+        otherwise="DynamicCache has no sliding layers in this transformers",
+    ),
+    Patch(
+        "linear-cache",
+        "Convolution and recurrent states are overwritten in place, so a program would change its caller's tensors.",
+        (
+            Replace(f"{_UTILS}:LinearAttentionLayer.update_conv_state", _update_conv_state),
+            Replace(f"{_UTILS}:LinearAttentionLayer.update_recurrent_state", _update_recurrent_state),
+        ),
+        applies=compat.CACHE_HAS_LINEAR_LAYERS,
+        otherwise="DynamicCache has no recurrent layers in this transformers",
+    ),
+    Patch(
+        "legacy-cache-methods",
+        "Custom code calls from_legacy_cache, get_usable_length and others that transformers has removed.",
+        _legacy_methods(),
+        applies=compat.CACHE_LACKS_LEGACY_METHODS,
+        otherwise="this transformers still has them",
+    ),
+)

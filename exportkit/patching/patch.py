@@ -1,0 +1,104 @@
+"""A patch as data: what it replaces, with what, when, and why."""
+
+from __future__ import annotations
+
+import fnmatch
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from exportkit import compat
+from exportkit.errors import ExportError
+
+MODELS = "<models>"  # in a target: every modeling file imported so far, custom code included
+
+
+class Edit(Protocol):
+    def sites(self) -> Iterator[Any]:
+        """The objects to change."""
+
+    def apply(self, site: Any, undo: ExitStack) -> None:
+        """Arm the undo, then change one site."""
+
+
+@dataclass(frozen=True, eq=False)
+class Replace:
+    """Set the attribute `module:Class.name` or `module:name` to `make(original)`.
+
+    A class name may hold wildcards after MODELS. With `new`, the attribute need not exist, and `make` gets None.
+    """
+
+    target: str
+    make: Callable[[Any], Any]
+    new: bool = False
+
+    def sites(self) -> Iterator[Any]:
+        module, _, path = self.target.partition(":")
+        owner, _, name = path.rpartition(".")
+        if module == MODELS:
+            yield from (site for site in _modeling_sites(owner) if name in vars(site))
+            return
+        try:
+            site = importlib.import_module(module)
+            site = getattr(site, owner) if owner else site
+            if not self.new:
+                getattr(site, name)
+        except (ImportError, AttributeError) as error:
+            found = compat.versions()
+            raise ExportError(
+                f"exportkit patches {self.target}, which transformers {found['transformers']} with torch "
+                f"{found['torch']} does not have. Upgrade exportkit, or install a version from its constraints.txt."
+            ) from error
+        yield site
+
+    def apply(self, site: Any, undo: ExitStack) -> None:
+        name = self.target.replace(":", ".").rpartition(".")[2]
+        # vars() keeps a staticmethod what it is, and tells an inherited attribute from the owner's own
+        if name in vars(site):
+            undo.callback(setattr, site, name, vars(site)[name])
+        else:
+            undo.callback(lambda: delattr(site, name) if name in vars(site) else None)
+        setattr(site, name, self.make(getattr(site, name, None)))
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """A change that is no attribute: `change(site, undo)` arms its own undo."""
+
+    targets: tuple[Any, ...]
+    change: Callable[[Any, ExitStack], None]
+
+    def sites(self) -> Iterator[Any]:
+        return iter(self.targets)
+
+    def apply(self, site: Any, undo: ExitStack) -> None:
+        self.change(site, undo)
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    reason: str
+    edits: tuple[Edit, ...]
+    applies: bool = True
+    otherwise: str = ""  # why it is skipped where it does not apply
+
+
+def to(value: Any) -> Callable[[Any], Any]:
+    """A replacement that has no use for the original."""
+    return lambda _: value
+
+
+def _modeling_sites(class_pattern: str) -> Iterator[Any]:
+    for name, module in list(sys.modules.items()):
+        ours = name.startswith("transformers.models.") and ".modeling_" in name
+        if not ours and not name.startswith("transformers_modules."):
+            continue
+        if not class_pattern:
+            yield module
+        for found in fnmatch.filter(list(vars(module)), class_pattern):
+            if isinstance(vars(module)[found], type):
+                yield vars(module)[found]

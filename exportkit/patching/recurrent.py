@@ -1,0 +1,96 @@
+"""Patches for recurrent layers, whose PyTorch kernels loop over the traced number of chunks or tokens.
+
+transformers copies these kernels, under the same names, into each modeling file that needs them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from exportkit import compat
+from exportkit.patching.patch import MODELS, Patch, Replace, to
+from exportkit.patching.scan import linear_scan
+
+Tensor = torch.Tensor
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors * torch.rsqrt(vectors.square().sum(dim=-1, keepdim=True) + 1e-6)
+
+
+def _delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+    dtype, repeats = query.dtype, value.shape[2] // key.shape[2]
+    query, key, value, g, beta = (each.float() for each in (query, key, value, g, beta))
+    if options.get("use_qk_l2norm_in_kernel"):
+        query, key = _unit(query), _unit(key)
+    query = query * query.shape[-1] ** -0.5
+    if repeats > 1:
+        query, key = query.repeat_interleave(repeats, dim=2), key.repeat_interleave(repeats, dim=2)
+    decay = g if g.ndim == 4 else g[..., None]
+    output, state = linear_scan(query, key, value, decay, beta[..., None], options.get("initial_state"))
+    return output.to(dtype), state if options.get("output_final_state") else None
+
+
+def _mamba2(module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Any, **_: Any) -> Tensor:
+    heads, groups = module.num_heads, module.n_groups
+    x = hidden_states.float().unflatten(-1, (heads, -1))
+    b, c = (each.float().unflatten(-1, (groups, -1)).repeat_interleave(heads // groups, dim=2) for each in (b, c))
+    dt = functional.softplus(dt + module.dt_bias).float()
+    state = None if cache is None else cache.get_recurrent_state(module.layer_idx)
+    limited = dt.clamp(*module.time_step_limit)
+    if state is not None and tuple(module.time_step_limit) != (0, float("inf")):
+        # transformers limits the time step everywhere but in a single-token step
+        limited = torch.where(torch.full((), dt.shape[1], device=dt.device) == 1, dt, limited)
+    dt = limited[..., None]
+    decay = dt * -module.A_log.float().exp()[:, None]
+    output, state = linear_scan(c, b, x * dt, decay, None, None if state is None else state.transpose(2, 3))
+    if cache is not None:
+        cache.update_recurrent_state(state.transpose(2, 3), module.layer_idx)
+    return (output + x * module.D[:, None]).flatten(2)
+
+
+def _mamba(module: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tensor, cache: Any, **_: Any) -> Tensor:
+    """x, dt and gate are [B, channels, S]. Each channel is a head whose values have width 1."""
+    x, dt = x.transpose(1, 2).float(), dt.transpose(1, 2).float()
+    dt = functional.softplus(dt if module.dt_proj.bias is None else dt + module.dt_proj.bias)[..., None]
+    decay = dt * -module.A_log.float().exp()
+    b, c = (each.float()[:, :, None].expand_as(decay) for each in (b, c))
+    state = None if cache is None else cache.get_recurrent_state(module.layer_idx)
+    output, state = linear_scan(c, b, x[..., None] * dt, decay, None, None if state is None else state[..., None])
+    if cache is not None:
+        cache.update_recurrent_state(state[..., 0], module.layer_idx)
+    return (output[..., 0] + x * module.D).transpose(1, 2) * functional.silu(gate)
+
+
+def _lightning(self: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any) -> Any:
+    cache = compat.returned_cache(kwargs)
+    projected = self.act_fn(self.qkv_proj(hidden_states))
+    if attention_mask is not None:
+        projected = projected * attention_mask[:, :, None]
+    query, key, value = projected.unflatten(-1, (self.num_attention_heads, -1)).chunk(3, dim=-1)
+    decay = -self.slope_rate.view(-1, 1).expand(*query.shape[:3], 1)
+    state = None if cache is None else cache.get_linear_cache(self.layer_idx)
+    output, state = linear_scan(query, key, value, decay, None, state)
+    if cache is not None:
+        cache.set_linear_cache(self.layer_idx, state)
+    return self.out_proj(self.output_gate(hidden_states).sigmoid() * self.norm(output.flatten(2))), state
+
+
+PATCHES = (
+    Patch(
+        "scans",
+        "Recurrent layers loop in Python over chunks or tokens, so the loop is unrolled at the traced length.",
+        (
+            Replace(f"{MODELS}:torch_chunk_gated_delta_rule", to(_delta_rule)),
+            Replace(f"{MODELS}:chunk_kimi_delta_attention", to(_delta_rule)),
+            Replace(f"{MODELS}:mamba_scan_forward", to(_mamba)),
+            Replace(f"{MODELS}:mamba2_scan_forward", to(_mamba2)),
+            Replace(f"{MODELS}:MiniMaxLightningAttention.forward", to(_lightning)),
+        ),
+        applies=compat.CACHE_HAS_LINEAR_LAYERS,
+        otherwise="recurrent layers need transformers 5",
+    ),
+)

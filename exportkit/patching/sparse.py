@@ -1,0 +1,57 @@
+"""Patches for sparse attention, whose indexer keeps one key per token and picks the best few for each query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from exportkit import compat
+from exportkit.patching.patch import MODELS, Patch, Replace
+
+Tensor = torch.Tensor
+
+
+def _append_keys(original: Any) -> Any:
+    def update(
+        self: Any,
+        states: Tensor,
+        attention_mask: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        held = self.compressed_states.get(name)
+        if held is None or group_size != 1 or self.record_past:
+            return original(self, states, attention_mask, query_length, group_size, name, *args, **kwargs)
+        # The mask holds running counts of real tokens, and keys are packed without the padding.
+        start = attention_mask.narrow(1, attention_mask.shape[1] - query_length - 1, 1)
+        places = (start + torch.arange(query_length, device=states.device))[..., None].expand_as(states)
+        self.compressed_states[name] = torch.cat([held, torch.zeros_like(states)], dim=1).scatter(1, places, states)
+        return self.compressed_states[name]
+
+    return update
+
+
+def _always_enough(original: Any) -> Any:
+    def select(scores: Tensor, budget: int, *args: Any, **kwargs: Any) -> Tensor:
+        return original(functional.pad(scores, (0, budget), value=float("-inf")), budget, *args, **kwargs)
+
+    return select
+
+
+PATCHES = (
+    Patch(
+        "sparse-indexer",
+        "The indexer takes min(budget, length) keys and writes them in place, so one side of the budget is baked in.",
+        (
+            Replace("transformers.cache_utils:DynamicCompressedLayer.update_compressed_states", _append_keys),
+            Replace(f"{MODELS}:select_topk_indices", _always_enough),
+        ),
+        applies=compat.CACHE_HAS_COMPRESSED_LAYERS,
+        otherwise="this transformers has no sparse attention",
+    ),
+)

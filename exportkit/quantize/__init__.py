@@ -1,0 +1,1 @@
+"""Lower precision, chosen by measuring the model on text."""

@@ -1,0 +1,1 @@
+"""A Report as a table, a job summary, JUnit XML or a web page."""

@@ -1,0 +1,44 @@
+"""Refuse, before it starts, work that the disk or the memory can't hold."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from exportkit.errors import InputError
+
+CHECK_PEAK = 1.3  # of the model's fp32 size
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def size_text(size: float) -> str:
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if size >= pair[1])
+    return f"{size / scale:.1f} {unit}" if scale else f"{size:.0f} B"
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        available = min(available, int(_CONTAINER_LIMIT.read_text(encoding="ascii")))
+    return available
+
+
+def require_memory_for_check(parameters: int) -> None:
+    needed, available = 4 * parameters * CHECK_PEAK, available_memory()
+    if needed > available:
+        raise InputError(
+            f"The check needs about {size_text(needed)} of memory, and {size_text(available)} is available. "
+            "Export with --no-check, then run `exportkit check` on a larger machine."
+        )
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"The export needs about {size_text(needed)} on disk, and {size_text(free)} is free there. "
+            "Free some space, or choose another destination."
+        )

@@ -1,0 +1,1 @@
+"""Running a decoder, eager or exported, and generating with it."""

@@ -1,0 +1,86 @@
+"""The reference: the unpatched model in PyTorch."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from exportkit import compat
+from exportkit.cache.layout import state_of
+from exportkit.cache.probe import Probe, call, decoder_layers
+from exportkit.loading.live import eager_copy
+from exportkit.patching.engine import unpatched
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor
+from exportkit.spec import ROPE_SWITCH
+
+
+class EagerRunner:
+    """Its activations are the outputs of the model's layers.
+
+    Where the unpatched model can't use a cache, it runs the whole history again at each step, and has no state.
+    """
+
+    last_only = False
+
+    def __init__(self, model: Any, found: Probe, with_hidden: bool = False) -> None:
+        self._pristine = self._model = model
+        self.found, self._with_hidden = found, with_hidden
+
+    def restart(self) -> None:
+        """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
+        if ROPE_SWITCH in self.found.spec.thresholds:
+            self._model = eager_copy(self._pristine)
+
+    def without_cache(self, feed: Feed) -> Tensor:
+        return self._forward(feed, None, use_cache=False)[0]["logits"]
+
+    def run(self, feed: Feed, past: Memory | None) -> Output:
+        if self.found.cache_failure:
+            return self._replay(feed, past)
+        cache = past and past.native
+        if past is not None and past.native is None:
+            state = {
+                key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+                for key, tensor in past.state.items()
+            }
+            cache = self.found.layout.fill(state, feed.past, forget=True)
+        output, activations = self._forward(feed, cache, use_cache=True)
+        cache = compat.returned_cache(output)
+        # the next step overwrites all but keys and values in place
+        state = {
+            key: each if key.endswith((".key", ".value")) else each.clone() for key, each in state_of(cache).items()
+        }
+        return Output(output["logits"], Memory(state, cache), _last_hidden(output), activations)
+
+    def _replay(self, feed: Feed, past: Memory | None) -> Output:
+        seen = [feed.tokens, feed.positions]
+        if past is not None:
+            seen = [torch.cat(pair, dim=1) for pair in zip(past.native, seen, strict=True)]
+        output, activations = self._forward(Feed(seen[0], feed.mask, seen[1]), None, use_cache=False)
+        hidden = _last_hidden(output)
+        new = slice(feed.past, None)
+        return Output(
+            output["logits"][:, new],
+            Memory({}, seen),
+            None if hidden is None else hidden[:, new],
+            [each[:, new] for each in activations],
+        )
+
+    def _forward(self, feed: Feed, cache: Any, use_cache: bool) -> tuple[Any, list[Tensor]]:
+        activations: list[Tensor] = []
+
+        def keep(_: Any, args: Any, output: Any) -> None:
+            activations.append(output[0] if isinstance(output, tuple | list) else output)
+
+        inputs = {"input_ids": feed.tokens, "attention_mask": feed.mask, "position_ids": feed.positions}
+        with unpatched(), torch.no_grad(), ExitStack() as hooks:
+            for layer in decoder_layers(self._model).values():
+                hooks.enter_context(layer.register_forward_hook(keep))
+            output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
+        return output, activations
+
+
+def _last_hidden(output: Any) -> Tensor | None:
+    return output["hidden_states"][-1] if output.get("hidden_states") else None

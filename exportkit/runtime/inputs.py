@@ -1,0 +1,77 @@
+"""Turn what a caller passes to a loaded model into a valid Feed, or say what is wrong with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from exportkit.errors import InputError
+from exportkit.manifest import Manifest
+from exportkit.runtime.runner import Feed, Tensor
+
+
+def as_tensor(name: str, given: Any, rank: int) -> Tensor:
+    axes = ["batch", "length", "width"][:rank]
+    try:
+        tensor = torch.as_tensor(given).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a tensor of shape {axes}, not {type(given).__name__}.") from error
+    if tensor.ndim != rank:
+        raise InputError(f"{name} must have shape {axes}, and has {list(tensor.shape)}.")
+    if not tensor.numel():
+        raise InputError(f"{name} is empty, with shape {list(tensor.shape)}. A prompt needs at least one token.")
+    return tensor
+
+
+def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Tensor:
+    spec = manifest.spec
+    if (input_ids is None) == (inputs_embeds is None):
+        raise InputError("Pass exactly one of input_ids and inputs_embeds.")
+    if inputs_embeds is not None:
+        if not manifest.options.inputs_embeds:
+            raise InputError("This graph takes token ids. To pass inputs_embeds, export with --inputs-embeds.")
+        embeddings = as_tensor("inputs_embeds", inputs_embeds, 3)
+        if embeddings.shape[2] != spec.embedding_size:
+            raise InputError(
+                f"inputs_embeds has width {embeddings.shape[2]}, and the model's is {spec.embedding_size}."
+            )
+        return embeddings.float()
+    ids = as_tensor("input_ids", input_ids, 2)
+    if ids.is_floating_point():
+        raise InputError(f"input_ids must be integers, not {ids.dtype}. Pass embeddings as inputs_embeds.")
+    for extreme in map(int, ids.aminmax()):
+        if not 0 <= extreme < spec.token_count:
+            raise InputError(
+                f"Token id {extreme} is outside the vocabulary, 0 to {spec.token_count - 1}. Use the model's own tokenizer."
+            )
+    return ids.long()
+
+
+def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: Any, position_ids: Any) -> Feed:
+    spec, (batch, length) = manifest.spec, tokens.shape[:2]
+    if attention_mask is None:
+        mask = torch.ones(batch, past + length, dtype=torch.long)
+    else:
+        mask = (as_tensor("attention_mask", attention_mask, 2) != 0).long()
+    if mask.shape != (batch, past + length):
+        raise InputError(
+            f"attention_mask has {mask.shape[0]} rows of length {mask.shape[1]}, and needs {batch} of length "
+            f"{past + length}: {past} cached tokens and {length} new ones."
+        )
+    if position_ids is None:
+        feed = Feed.of(tokens, mask)
+    else:
+        positions = as_tensor("position_ids", position_ids, 2).long()
+        if positions.shape not in ((batch, length), (1, length)) or int(positions.min()) < 0:
+            raise InputError(
+                f"position_ids must be {[batch, length]} numbers from 0, and has shape {list(positions.shape)}."
+            )
+        feed = Feed(tokens, mask, positions.expand(batch, -1))
+    for limit, reached in ((spec.max_positions, int(feed.positions.max()) + 1), (spec.max_length, past + length)):
+        if limit and reached > limit:
+            raise InputError(
+                f"This model can represent {limit} tokens, and the sequence has reached {reached}. "
+                "Shorten the prompt, or lower max_new_tokens."
+            )
+    return feed

@@ -1,0 +1,202 @@
+"""An export as a model with transformers' own `generate`."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import ModelOutput
+
+from exportkit import compat
+from exportkit.errors import InputError
+from exportkit.loading.checkpoint import read_json
+from exportkit.manifest import Manifest
+from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.folder import open_folder
+from exportkit.runtime.inputs import as_tensor, checked_feed, checked_tokens
+from exportkit.runtime.runner import Feed, Output, Tensor
+from exportkit.runtime.session import CPU, SessionSettings
+from exportkit.runtime.threads import torch_threads
+from exportkit.spec import ROPE_SWITCH
+
+CHUNK = 512  # tokens of a long prompt in one step
+
+
+@dataclass
+class ExportedOutput(ModelOutput):
+    """Has the cache under both of its names."""
+
+    logits: Any = None
+    cache: Any = None
+    past_key_values: Any = None
+    last_hidden_state: Any = None
+
+
+def _config(folder: Path) -> Any:
+    """Never custom code: generation needs only the plain fields."""
+    data = read_json(folder / "config.json")
+    kind = data.get("model_type", "")
+    known = kind in transformers.CONFIG_MAPPING
+    try:
+        return (transformers.CONFIG_MAPPING[kind] if known else transformers.PretrainedConfig).from_dict(dict(data))
+    except Exception:  # written by another generation of transformers
+        return transformers.PretrainedConfig(**{key: value for key, value in data.items() if type(value) is int})
+
+
+class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
+    """What `exportkit.load` returns. Several threads may use one at once, each with its own cache."""
+
+    main_input_name, base_model_prefix = "input_ids", ""
+    device, dtype = torch.device("cpu"), torch.float32
+    _is_stateful, _supports_cache_class, hf_quantizer = False, True, None
+
+    def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings) -> None:
+        super().__init__()
+        self._manifest = manifest
+        self.config = _config(folder)
+        self.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
+        self.generation_config.cache_implementation = None
+        self._runner = open_folder(folder, manifest, settings)
+        self._shared = manifest.graph.shares_buffer and settings.names == [CPU]
+        # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
+        self._torch_threads = settings.threads if manifest.options.format == "pt2" else 1
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_remote_code(cls) -> bool:
+        return False
+
+    def get_input_embeddings(self) -> Any:
+        """A function from token ids to embeddings."""
+        if not self._manifest.options.inputs_embeds:
+            raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
+        return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
+
+    def _cache(self, arguments: dict[str, Any]) -> ExportedCache | None:
+        """Take the cache out of keyword arguments, under either name."""
+        given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
+        if len(given) == 2 and given[0] is not given[1]:
+            raise InputError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+        return ExportedCache.converted(given[0], self._manifest.spec, self.config) if given else None
+
+    def _empty_cache(self) -> ExportedCache:
+        return ExportedCache(self._manifest.spec, self.config)
+
+    def forward(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        past_key_values: Any = None,
+        inputs_embeds: Any = None,
+        cache: Any = None,
+        logits_to_keep: int = 0,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **unsupported: Any,
+    ) -> ExportedOutput:
+        """Without `position_ids`, padding does not count as a position. The cache is extended in place."""
+        for name, value in unsupported.items():
+            if value is not None and value is not False and name != "cache_position":
+                raise InputError(
+                    f"An exported model has no `{name}`. For the last hidden state, export with --hidden-states."
+                )
+        held = self._cache({"cache": cache, "past_key_values": past_key_values})
+        held = self._empty_cache() if held is None else held
+        tokens = checked_tokens(self._manifest, input_ids, inputs_embeds)
+        if held.rows not in (None, len(tokens)):
+            raise InputError(
+                f"The cache has {held.rows} rows and the input has {len(tokens)}. Use batch_repeat_interleave."
+            )
+        feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
+        with torch_threads(self._torch_threads):
+            logits, hidden = self._run(feed, held, logits_to_keep)
+        return ExportedOutput(logits, held, held, hidden)
+
+    def _cuts(self, feed: Feed, keep: int) -> list[int]:
+        length = feed.tokens.shape[1]
+        switch = self._manifest.spec.thresholds.get(ROPE_SWITCH)
+        whole = switch is not None and int(feed.positions.max()) >= switch  # frequencies follow a call's last position
+        cuts = {0, length, *(() if whole else range(0, length, CHUNK))}
+        if self._runner.last_only:  # such a graph gives several tokens' logits only one at a time
+            cuts |= set(range(max(length - keep + 1, 1), length))
+        return sorted(cuts)
+
+    def _run(self, feed: Feed, cache: ExportedCache, keep: int) -> tuple[Tensor, Tensor | None]:
+        logits: list[Tensor] = []
+        hidden: list[Tensor] = []
+        for start, end in itertools.pairwise(self._cuts(feed, keep)):
+            part = feed.part(start, end)
+            output: Output = cache.advance(self._runner, part, self._shared)
+            if self._runner.last_only and logits and keep <= 1:
+                logits = [torch.where(part.kept.any(1)[:, None, None], output.logits, logits[0])]
+            else:
+                logits.append(output.logits[:, -keep:].clone() if 0 < keep < end - start else output.logits)
+            hidden += [] if output.hidden is None else [output.hidden]
+        joined = logits[0] if len(logits) == 1 else torch.cat(logits, dim=1)
+        return joined[:, -keep:], torch.cat(hidden, dim=1) if hidden else None
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Any = None, inputs_embeds: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Feed what the cache has not seen. The mask says how long the sequence is."""
+        cache = self._cache(kwargs)
+        past = 0 if cache is None else cache.get_seq_length()
+        from_embeddings = inputs_embeds is not None and past < inputs_embeds.shape[1]
+        tokens = inputs_embeds if from_embeddings else input_ids
+        total = (tokens if attention_mask is None else attention_mask).shape[1]
+        if attention_mask is None and inputs_embeds is not None and not from_embeddings:
+            total = past + (kwargs.get("next_sequence_length") or 1)  # transformers drops a mask of ones
+        refill = self._manifest.spec.refill_at
+        if cache is not None and refill and past <= refill < total == tokens.shape[1]:
+            cache.reset()
+            past = 0
+        if cache is not None and cache.rows and len(tokens) > cache.rows and len(tokens) % cache.rows == 0:
+            cache.batch_repeat_interleave(len(tokens) // cache.rows)
+        positions = kwargs.get("position_ids")
+        return {
+            "inputs_embeds" if from_embeddings else "input_ids": tokens[:, past - total :],
+            "attention_mask": attention_mask,
+            "position_ids": positions[:, past - total :] if positions is not None and compat.IS_V5 else None,
+            "cache": cache,
+            "logits_to_keep": kwargs.get("logits_to_keep", 0),
+        }
+
+    def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`. A cache may be ours, an eager one, or legacy tuples, under either name."""
+        ids = kwargs.pop("input_ids", inputs)
+        if ids is not None:
+            ids = checked_tokens(self._manifest, ids, None)
+        if kwargs.get("inputs_embeds") is not None:
+            kwargs["inputs_embeds"] = checked_tokens(self._manifest, None, kwargs["inputs_embeds"])
+        if kwargs.get("attention_mask") is not None:
+            kwargs["attention_mask"] = (as_tensor("attention_mask", kwargs["attention_mask"], 2) != 0).long()
+        cache = self._cache(kwargs)
+        prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+        cache = self._empty_cache() if cache is None else cache
+        if prompt is not None:
+            _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
+        with torch_threads(self._torch_threads):
+            return super().generate(ids, *args, **kwargs | {compat.CACHE_NAME: cache, "use_cache": True})
+
+
+def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> None:
+    """A prompt holds the cached tokens and the new ones, or only the new ones if the mask covers both."""
+    past, total = cache.get_seq_length(), prompt if mask is None else mask.shape[1]
+    if total not in (prompt, past + prompt):
+        fits = f"{prompt}, or {past + prompt} if the prompt follows the {past} cached tokens" if past else prompt
+        raise InputError(f"attention_mask has length {total}, and the prompt has {prompt}. It needs length {fits}.")
+    if total < past:
+        raise InputError(
+            f"The cache holds {past} tokens, and the prompt has only {total}. Pass the whole prompt, cached part "
+            f"included, or an attention_mask of length {past + prompt}."
+        )
+    if total == past:  # the last token's logits are not in the cache
+        cache.crop(-1)

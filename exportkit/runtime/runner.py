@@ -1,0 +1,68 @@
+"""One way to step a decoder, whatever runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from exportkit.cache.layout import State, is_state, rebuilt
+from exportkit.spec import Slot
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Feed:
+    tokens: Tensor  # ids [B, S], or embeddings [B, S, H]
+    mask: Tensor  # [B, total]
+    positions: Tensor  # [B, S]
+
+    @classmethod
+    def of(cls, tokens: Tensor, mask: Tensor) -> Feed:
+        """With the positions that generate() would give: padding does not count."""
+        return cls(tokens, mask, (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)[:, mask.shape[1] - tokens.shape[1] :])
+
+    @property
+    def past(self) -> int:
+        return self.mask.shape[1] - self.tokens.shape[1]
+
+    @property
+    def kept(self) -> Tensor:
+        """Which of the new tokens are no padding."""
+        return self.mask[:, self.past :] != 0
+
+    def part(self, start: int, end: int) -> Feed:
+        """Some of the new tokens, to be run after those before them."""
+        return Feed(self.tokens[:, start:end], self.mask[:, : self.past + end], self.positions[:, start:end])
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A runner's cache: as flat tensors that any runner can take, and in the runner's own form if it has one."""
+
+    state: State
+    native: Any = None
+
+    def reordered(self, rows: Tensor) -> Memory:
+        return Memory(*rebuilt((self.state, self.native), lambda _, leaf: leaf[rows] if is_state(leaf) else leaf))
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Tensor
+    memory: Memory
+    hidden: Tensor | None = None
+    activations: list[Tensor] = field(default_factory=list)  # inner values, from a runner that was asked for them
+
+
+class Runner(Protocol):
+    last_only: bool  # logits are [B, 1, vocab], for each row's last unmasked token
+
+    def run(self, feed: Feed, past: Memory | None) -> Output:
+        """One step. None is the empty past."""
+
+
+def empty_state(slots: tuple[Slot, ...], batch: int) -> State:
+    return {slot.key: torch.zeros(slot.sized(batch, 0), dtype=getattr(torch, slot.dtype)) for slot in slots}

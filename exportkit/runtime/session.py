@@ -1,0 +1,105 @@
+"""Open an onnxruntime session, or say exactly why not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from packaging.version import Version
+
+from exportkit.errors import InputError, brief
+from exportkit.manifest import require_inside
+
+CPU = "CPUExecutionProvider"
+GraphEdit = Callable[[onnx.ModelProto], None]
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    providers: Sequence[Any] = (CPU,)  # names, or (name, options) pairs
+    threads: int | None = None
+    lean: bool = False  # no second, repacked copy of the weights, and no threads that spin between steps
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise InputError(f"`threads` must be a whole number from 1, not {self.threads!r}.")
+        available = onnxruntime.get_available_providers()
+        if missing := [name for name in self.names if name not in available]:
+            raise InputError(
+                f"This onnxruntime has no {missing[0]}, only {', '.join(available)}. Pick one of those, or install "
+                "a build that has it, such as onnxruntime-gpu."
+            )
+
+    @property
+    def names(self) -> list[str]:
+        return [each if isinstance(each, str) else each[0] for each in self.providers]
+
+
+LEAN = SessionSettings(lean=True)
+
+
+def require_onnxruntime(minimum: str | None) -> None:
+    if minimum and Version(onnxruntime.__version__).release < Version(minimum).release:
+        raise InputError(
+            f"This graph needs onnxruntime {minimum} or later, and {onnxruntime.__version__} is installed. "
+            "Upgrade it, or export with --target web or --target portable."
+        )
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    """A graph without its external weights."""
+    try:
+        model = onnx.load(str(path), load_external_data=False)
+    except Exception as error:
+        raise InputError(f"{path} is no readable ONNX file ({brief(error)}). Copy or export it again.") from error
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                require_inside(entry.value, path)
+    return model
+
+
+def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> Any:
+    """`edits` change the graph in memory only."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = settings.threads or 0
+    options.log_severity_level = 4  # errors reach the caller as exceptions
+    if settings.lean:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    source: str | bytes = str(path)
+    if edits:
+        model = read_graph(path)
+        for edit in edits:
+            edit(model)
+        source = model.SerializeToString()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    try:
+        session = onnxruntime.InferenceSession(source, options, list(settings.providers), enable_fallback=False)
+    except Exception as error:
+        raise InputError(
+            f"onnxruntime {onnxruntime.__version__} can't load {path}: {brief(error)} Upgrade it, or export again."
+        ) from error
+    if failed := [name for name in settings.names if name not in session.get_providers()]:
+        raise InputError(f"{failed[0]} is installed but did not start. Check its drivers and libraries, or use {CPU}.")
+    return session
+
+
+def expose_sums(model: onnx.ModelProto) -> None:
+    """Make every sum an output. The residual stream is among them, whichever tool built the graph."""
+    known = {output.name for output in model.graph.output}
+    for node in model.graph.node:
+        names = node.output[:1] if node.op_type == "Add" else node.output[3:] if node.op_type.startswith("Skip") else []
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and name not in known)
+
+
+def exact_activations(model: onnx.ModelProto) -> None:
+    """Make quantized products round nothing but their weights."""
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 1

@@ -1,0 +1,1 @@
+"""From a module to an ExportedProgram that is right at every size."""

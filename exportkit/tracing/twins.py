@@ -1,0 +1,107 @@
+"""Trace each distinct layer once. A layer that provably does what an earlier one did is its twin."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exportkit.cache.layout import state_of
+from exportkit.cache.probe import Probe, call, decoder_layers
+from exportkit.compat import returned_cache
+from exportkit.flat import FlatDecoder
+from exportkit.patching.engine import patched
+from exportkit.tracing import markers
+from exportkit.tracing.recording import Recorder, first_tensor
+
+
+@dataclass(frozen=True)
+class Twin:
+    template: str  # the module whose trace it reuses
+    cache_layers: dict[int, int]  # its own, by the template's
+
+
+def find_twins(model: torch.nn.Module, found: Probe) -> dict[str, Twin]:
+    """By module name. Twins ran the same instructions and the same torch calls, on their own weights and state."""
+    recorder = Recorder(decoder_layers(model))
+    ids, mask, positions, *states = FlatDecoder(model, _probe=found).example_inputs()
+    state = {slot.key: tensor for slot, tensor in zip(found.spec.slots, states, strict=True)}
+    recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in found.spec.slots}
+    cache = found.layout.fill(state, mask.shape[1] - ids.shape[1])
+    with patched(), torch.no_grad():
+        output = recorder.run(lambda: call(model, cache, input_ids=ids, attention_mask=mask, position_ids=positions))
+    present = state_of(returned_cache(output))
+
+    calls = Counter(recording.name for recording in recorder.recordings)
+    readers = Counter(layer for recording in recorder.recordings for layer in recording.cache_layers)
+    templates: list[Any] = []
+    twins = {}
+    for recording in recorder.recordings:
+        own = [slot for slot in found.spec.slots if slot.layer in recording.cache_layers]
+        written = [recording.labels.get(id(present[slot.key])) for slot in own]
+        all_written = sum(id(tensor) in recording.labels for tensor in present.values())
+        private = all(readers[layer] == 1 for layer in recording.cache_layers) and len(recording.cache_layers) <= 1
+        if not (recording.self_contained and private and calls[recording.name] == 1) or None in written:
+            continue
+        recording.events.append((written, all_written))
+        template = next((other for other in templates if other.events == recording.events), None)
+        if template is None and all_written == len(own):
+            templates.append(recording)
+        elif template is not None:
+            layers = dict(zip(template.cache_layers, recording.cache_layers, strict=True))
+            twins[recording.name] = Twin(template.name, layers)
+    return twins
+
+
+class _StandIn(torch.nn.Module):
+    """Takes a twin's place in the trace, and hides its weights from it."""
+
+    def __init__(self, layer: torch.nn.Module, name: str, extras: list[Any]) -> None:
+        super().__init__()
+        self._facts = (layer, name, extras)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(self._facts[0], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        _, name, extras = self._facts
+        hidden = markers.mark(first_tensor(args, kwargs), markers.LAYER_TWIN, name)
+        return (hidden, *extras[0]()) if extras else hidden
+
+
+def _mark_template(name: str, layer: torch.nn.Module, hooks: ExitStack) -> list[Any]:
+    """Mark where a layer's trace starts and ends. The list receives what the layer returns beside its result."""
+    extras: list[Any] = []
+
+    def start(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden = markers.mark(first_tensor(args, kwargs), markers.LAYER_START, name)
+        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+
+    def end(_: Any, args: Any, output: Any) -> Any:
+        if not isinstance(output, tuple):
+            return markers.mark(output, markers.LAYER_END, name)
+        extras[:] = [lambda: output[1:]]
+        return markers.mark(output[0], markers.LAYER_END, name), *output[1:]
+
+    hooks.enter_context(layer.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
+    hooks.enter_context(layer.register_forward_hook(end))
+    return extras
+
+
+@contextmanager
+def standing_in(model: torch.nn.Module, twins: dict[str, Twin]) -> Iterator[None]:
+    """Replace each twin by a marker, and mark the layers whose traces they reuse."""
+    with ExitStack() as undo:
+        templates = sorted({twin.template for twin in twins.values()})
+        extras = {name: _mark_template(name, model.get_submodule(name), undo) for name in templates}
+        for name, twin in twins.items():
+            layer = model.get_submodule(name)
+            undo.callback(model.set_submodule, name, layer)
+            model.set_submodule(name, _StandIn(layer, name, extras[twin.template]))
+        yield

@@ -1,0 +1,1 @@
+"""The exported folder: its files, and publishing it whole."""

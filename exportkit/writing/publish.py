@@ -1,0 +1,130 @@
+"""Write an export beside its destination, then put it in place in one step."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from exportkit.errors import InputError
+from exportkit.manifest import MANIFEST, Manifest
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def require_replaceable(destination: Path, force: bool) -> None:
+    """Refuse a destination whose replacement would lose anything that exportkit did not write."""
+    if Path.cwd().is_relative_to(destination):
+        raise InputError(f"{destination} is the working directory, or holds it. Choose a new folder inside it.")
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise InputError(f"{destination} is a file. Choose a new folder.")
+    if not any(destination.iterdir()):
+        return
+    if not (destination / MANIFEST).is_file():
+        raise InputError(f"{destination} is not empty, and exportkit did not write it. Choose a new or empty folder.")
+    if not force:
+        raise InputError(
+            f"{destination} already holds an export. Pass --force to replace it, or choose another folder."
+        )
+    try:
+        written = Manifest.read(destination).files
+    except InputError as error:
+        raise InputError(
+            f"Can't tell which files in {destination} are exportkit's. Remove the folder yourself."
+        ) from error
+    written |= {parent.as_posix() for name in written for parent in Path(name).parents}
+    present = (path.relative_to(destination).as_posix() for path in destination.rglob("*"))
+    if foreign := sorted(set(present) - written):
+        raise InputError(
+            f"{destination} holds {foreign[0]}, which exportkit did not write and --force will not remove. "
+            "Move it away, or choose another folder."
+        )
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders atomically, where the system and the file system can."""
+    names = os.fsencode(first), os.fsencode(second)
+    with suppress(AttributeError, OSError):
+        if sys.platform == "linux":
+            return not ctypes.CDLL(None).renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE)
+        if sys.platform == "darwin":
+            return not ctypes.CDLL(None).renamex_np(*names, _RENAME_EXCHANGE)
+    return False
+
+
+def _flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _clear(work: Path, destination: Path) -> None:
+    """Put back an export that was set aside and never replaced, and remove the rest."""
+    if (work / "old").is_dir() and not destination.exists():
+        (work / "old").rename(destination)
+    for leftover in work.iterdir():
+        if leftover.is_dir():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
+@contextmanager
+def _locked(work: Path, destination: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_remove_if_empty, [work, *(parent for parent in work.parents if not parent.exists())])
+        work.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(filelock.FileLock(work / "lock").acquire(timeout=0))
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another export is writing to {destination}. Wait for it, or choose another folder."
+            ) from error
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes the file on release instead
+                (work / "lock").unlink()
+
+
+@contextmanager
+def publishing(destination: Path, force: bool) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `destination` if the block ends without an error."""
+    try:
+        destination = destination.resolve()
+        require_replaceable(destination, force)
+        work = destination.with_name(f".{destination.name}.exportkit")
+        with _locked(work, destination):
+            try:
+                _clear(work, destination)
+                require_replaceable(destination, force)
+                staging = Path(tempfile.mkdtemp(dir=work), "export")
+                staging.mkdir()
+                yield staging
+                _flush(staging)
+                require_replaceable(destination, force)
+                if not (destination.exists() and _exchange(staging, destination)):
+                    if destination.exists():
+                        destination.rename(work / "old")
+                    staging.rename(destination)
+            finally:
+                _clear(work, destination)
+    except OSError as error:
+        raise InputError(
+            f"Can't write {destination} ({error.strerror or error}). Nothing was changed. Free some space, or "
+            "choose another destination."
+        ) from error

@@ -1,0 +1,81 @@
+"""The support table in docs/models.md, from the zoo's results."""
+
+import re
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from models.tiny import types
+
+TARGETS = ("ort", "web", "portable")
+MARKER = "<!-- `make zoo` writes the rest of this page. -->"
+
+# Listed as causal language models, but they are parts of speech, music or draft models, or permutation models.
+NO_TEXT_DECODERS = {"gemma4_assistant", "gemma4_unified_assistant", "moshi", "musicgen", "musicgen_melody"}
+NO_TEXT_DECODERS |= {"bert-generation", "moss_transcribe_diarize", "trocr", "whisper", "xlnet"}
+
+
+def untried():
+    """Decoder-only types of the installed transformers that types.tsv lacks."""
+    others = {
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        *NO_TEXT_DECODERS,
+    }
+    names = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - others - set(types())
+    return sorted(name for name in names if not transformers.CONFIG_MAPPING[name].sub_configs)
+
+
+def _row(name, family, by_target):
+    default = by_target["ort"]
+    fused = "attention" in default.get("fusions", {})
+    fused = (
+        "-"
+        if "fusions" not in default
+        else "no"
+        if not fused
+        else "partly"
+        if "standard" in default["reason"]
+        else "yes"
+    )
+    reasons = [default["reason"]]
+    reasons += [
+        f"{target}: {each['reason']}" for target, each in by_target.items() if each["verdict"] != default["verdict"]
+    ]
+    reason = re.sub(r"([|<*])", r"\\\1", " ".join(reasons)).strip()
+    return f"| {name} | {family} | {' | '.join(each['verdict'] for each in by_target.values())} | {fused} | {reason} |"
+
+
+def write_table(results, seeds, page):
+    rows = types()
+    usable = [name for name, row in rows.items() if row["eager_is_a_reference"] == "yes"]
+    hybrids = [name for name in usable if rows[name]["family"] == "hybrid"]
+
+    def passing(names, target):
+        return sum(results[name, target]["verdict"] == "passes" for name in names)
+
+    fused = sum("attention" in results[name, "ort"].get("fusions", {}) for name in usable)
+    lines = [
+        f"transformers {transformers.__version__} has {len(rows)} decoder-only types. For {len(usable)}, eager agrees",
+        f"with itself and can be the reference. The default target was checked on {seeds} seed(s), the others on one.",
+        "",
+        "| target | pass every scenario | of the hybrid and recurrent ones |",
+        "| --- | --- | --- |",
+        *(
+            f"| {t} | {passing(usable, t)} of {len(usable)} | {passing(hybrids, t)} of {len(hybrids)} |"
+            for t in TARGETS
+        ),
+        "",
+        f"{fused} of the {len(usable)} get fused attention on the default target.",
+        "",
+        f"| type | family | {' | '.join(TARGETS)} | fused attention | notes |",
+        "| --- " * (len(TARGETS) + 4) + "|",
+        *(
+            _row(name, row["family"], {target: results[name, target] for target in TARGETS})
+            for name, row in rows.items()
+        ),
+        *(f"| {name} | | {'untried | ' * len(TARGETS)}- | Not in models/types.tsv. |" for name in untried()),
+    ]
+    head = page.read_text(encoding="utf-8").partition(MARKER)[0]
+    page.write_text(f"{head}{MARKER}\n\n" + "\n".join(lines) + "\n", encoding="utf-8")

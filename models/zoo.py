@@ -1,0 +1,100 @@
+"""Export and check a tiny model of every decoder type, and write the support table.
+
+    python -m models.zoo                      every type on every target, then docs/models.md
+    python -m models.zoo llama gpt2 -t ort    some of them, and no table
+
+Results are kept in out/zoo under a hash of the code, so an interrupted run goes on where it stopped.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+import transformers
+
+import exportkit
+from exportkit import compat
+from models.table import TARGETS, write_table
+from models.tiny import tiny_model, types
+
+ROOT = Path(__file__).parent.parent
+
+
+def fingerprint():
+    files = [*(ROOT / "exportkit").rglob("*.py"), *(ROOT / "models").glob("*.toml"), ROOT / "models" / "tiny.py"]
+    content = b"".join(path.read_bytes() for path in sorted(files)) + repr(compat.versions()).encode()
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def try_type(model_type, target, seeds=1):
+    """The verdict on one type. Further seeds check the same export on other tokens."""
+    start, model = time.monotonic(), tiny_model(model_type)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            exported = exportkit.export(model, Path(scratch, "out"), target=target)
+        except exportkit.ExportkitError as error:
+            return {"verdict": f"exit {error.exit_status}", "reason": " ".join(str(error).split())}
+        reports = [exported.report, *(exportkit.check(exported.path, model, seed=seed) for seed in range(1, seeds))]
+    scenarios = [scenario for report in reports for scenario in report.scenarios]
+    not_run = {each.name: each.reason for each in scenarios if each.status == "not run"}
+    alarms = [f"{each.name}: {each.explanation}" for report in reports for each in report.failures]
+    excuse = f"Not run: {', '.join(not_run)} ({next(iter(not_run.values()))})." if not_run else ""
+    return {
+        "verdict": "fails on another seed" if alarms else "partly checked" if not_run else "passes",
+        "reason": " ".join([*alarms[:1], excuse, *exported.notes]).strip(),
+        "fusions": exported.fusions,
+        "error": max(each.error or 0 for each in scenarios),
+        "seconds": round(time.monotonic() - start, 1),
+    }
+
+
+def _start_worker():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("-t", "--target", action="append", choices=TARGETS)
+    parser.add_argument("--seeds", type=int, default=1, help="seeds to check on the default target")
+    arguments = parser.parse_args()
+    store = ROOT / "out" / "zoo" / f"{fingerprint()}-{arguments.seeds}"
+    store.mkdir(parents=True, exist_ok=True)
+    cases = [(name, target) for target in arguments.target or TARGETS for name in arguments.types or types()]
+    files = {case: store / f"{'.'.join(case)}.json" for case in cases}
+
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), _start_worker) as pool:
+        waiting = {
+            pool.submit(try_type, *case, arguments.seeds if case[1] == "ort" else 1): case
+            for case in cases
+            if not files[case].exists()
+        }
+        for done in as_completed(waiting):
+            case = waiting[done]
+            if done.exception():  # not one of exportkit's own errors, so a fault to fix and no verdict to keep
+                print(*case, "CRASHED", str(done.exception().__cause__ or done.exception())[-700:], flush=True)
+                continue
+            files[case].with_suffix(".part").write_text(json.dumps(done.result()), encoding="utf-8")
+            files[case].with_suffix(".part").replace(files[case])
+            print(*case, *done.result().values(), flush=True)
+
+    if not all(file.exists() for file in files.values()):
+        sys.exit(1)
+    if not arguments.types and not arguments.target:
+        results = {case: json.loads(file.read_text(encoding="utf-8")) for case, file in files.items()}
+        write_table(results, arguments.seeds, ROOT / "docs" / "models.md")
+
+
+if __name__ == "__main__":
+    main()
