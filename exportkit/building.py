@@ -2,54 +2,133 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from exportkit import compat, progress
-from exportkit.cache.probe import Probe, probe
+from exportkit.cache.probe import probe
+from exportkit.errors import ParityError
 from exportkit.loading.source import Source
+from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.pipeline import STORAGE, STRUCTURE, run_passes
+from exportkit.lowering.passes.packing import pack_projections
+from exportkit.lowering.passes.storage import store_weights
+from exportkit.lowering.pipeline import STRUCTURE, Pass, run_passes
 from exportkit.lowering.translate import translate
 from exportkit.manifest import FORMAT_VERSION, Digest, GraphFacts, Manifest
 from exportkit.options import GraphOptions
+from exportkit.parity.quality import Expected, score
+from exportkit.quantize import half, text
+from exportkit.quantize.allocation import FULL, Allocation
+from exportkit.quantize.calibrate import Calibration
+from exportkit.quantize.nbits import store_in_blocks
+from exportkit.quantize.streaming import Streaming
+from exportkit.quantize.tables import compressible
+from exportkit.report import Report
 from exportkit.resources import require_disk
+from exportkit.runtime.folder import open_folder
+from exportkit.runtime.session import LEAN
 from exportkit.spec import DecoderSpec
 from exportkit.tracing.program import trace_for_onnx, trace_in_full
 from exportkit.tracing.pt2 import save_pt2
 from exportkit.writing.configs import write_configs, write_genai_config, write_tokenizer
 from exportkit.writing.onnx_files import write_onnx
 
-_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 2.4, "int4": 2.8}  # quantizing needs scratch space too
+_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
 _OTHER_FILES = 2**20
+_MARGIN = 0.9  # each attempt at a KL budget aims this far below it
 
 
-def _lowered(source: Source, options: GraphOptions) -> tuple[Graph, Probe]:
-    progress.step("Probing the model")
-    skeleton = source.skeleton()
-    found = probe(skeleton.model)
-    progress.step("Tracing")
-    trace = trace_for_onnx(skeleton.model, found, options)
-    progress.step("Lowering to ONNX")
-    graph = translate(trace, skeleton, options)
-    run_passes(graph, STRUCTURE[options.target])
-    return graph, found
+class _OnnxBuilder:
+    """Traces once. Each call of `lowered` gives a fresh graph, whose storage is still open."""
+
+    def __init__(self, source: Source, options: GraphOptions, folder: Path) -> None:
+        self._source, self._options, self._folder = source, options, folder
+        progress.step("Probing the model")
+        self._skeleton = source.skeleton()
+        found = probe(self._skeleton.model)
+        progress.step("Tracing")
+        self._trace = trace_for_onnx(self._skeleton.model, found, options)
+
+    def build(self) -> Graph:
+        graph = self._lowered()
+        if self._options.dtype == "fp32" and not self._options.quantize:
+            return self._written(graph, ())
+        tokenizer = load_tokenizer(self._folder, self._source.trust_remote_code)
+        if self._options.quantize:
+            with tempfile.TemporaryDirectory(dir=self._folder.parent) as scratch:
+                return self._quantized(graph, tokenizer, Calibration(self._skeleton, Path(scratch)))
+        progress.step("Measuring the range of the activations")
+        ranges = half.measure_ranges(self._skeleton, text.calibration(tokenizer, graph.spec))
+        half.choose_half(graph, ranges)
+        return self._written(graph, [partial(half.halve, ranges=ranges)])
+
+    def _lowered(self) -> Graph:
+        progress.step("Lowering to ONNX")
+        graph = translate(self._trace, self._skeleton, self._options)
+        run_passes(graph, STRUCTURE[self._options.target])
+        return graph
+
+    def _written(self, graph: Graph, precision: Sequence[Pass]) -> Graph:
+        run_passes(graph, (pack_projections, *precision, store_weights))
+        progress.step("Writing the weights")
+        write_onnx(graph, self._folder)
+        return graph
+
+    def _allocation(self, graph: Graph, tokenizer: object, calibration: Calibration) -> Allocation:
+        weights = {id(weight.meta["tensor"]): weight for weight in compressible(graph)}
+        four = {key for key, weight in weights.items() if not weight.meta["is_table"]}
+        four = four if self._options.quantize == "int4" else set()
+        if four or self._options.max_kl:
+            calibration.run(text.calibration(tokenizer, graph.spec), four)
+        costs = {key: costs for key, costs in calibration.costs.items() if key in weights}
+        sizes = {key: weight.meta["tensor"].numel() for key, weight in weights.items()}
+        allocation = Allocation({key: min(costs.get(key, [8])) for key in weights}, sizes, costs)
+        allocation.raise_most_sensitive()
+        return allocation
+
+    def _quantized(self, graph: Graph, tokenizer: object, calibration: Calibration) -> Graph:
+        allocation, budget = self._allocation(graph, tokenizer, calibration), self._options.max_kl
+        expected = None
+        while True:
+            for weight in compressible(graph):
+                weight.meta["storage"] = allocation.bits[id(weight.meta["tensor"])]
+            self._written(graph, [partial(store_in_blocks, calibration=calibration)])
+            shares = [f"{allocation.share(bits):.0%} in {bits} bits" for bits in (4, 8, FULL) if allocation.share(bits)]
+            graph.facts.notes.append(f"Of the matrices' weights: {', '.join(shares)}.")
+            if budget is None:
+                return graph
+            if expected is None:
+                label, ids = text.held_out(tokenizer, graph.spec)
+                logits = Streaming(self._skeleton).run(ids)["logits"][0]
+                expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
+            manifest = _manifest(self._source, self._options, graph.spec, graph.facts)
+            quality = score(open_folder(self._folder, manifest, LEAN), expected)
+            progress.step(f"KL {quality.kl:.4g} with {', '.join(shares)}")
+            if quality.kl <= budget:
+                return graph
+            if not allocation.lower_kl(_MARGIN * budget / quality.kl):
+                raise ParityError(
+                    f"The KL is still {quality.kl:.3g} with {', '.join(shares)}, over the budget of {budget}. "
+                    "Nothing was published. Raise --max-kl, or drop --quantize.",
+                    Report("", self._source.name, 0.0, quality=quality, max_kl=budget),
+                )
+            graph = self._lowered()
 
 
-def _build_onnx(source: Source, options: GraphOptions, folder: Path, squeeze: int) -> tuple[DecoderSpec, GraphFacts]:
-    graph, _ = _lowered(source, options)
-    run_passes(graph, STORAGE)
-    progress.step("Writing the weights")
-    write_onnx(graph, folder)
-    return graph.spec, graph.facts
-
-
-def _build_pt2(source: Source, options: GraphOptions, folder: Path) -> tuple[DecoderSpec, GraphFacts]:
+def _build_pt2(source: Source, options: GraphOptions, folder: Path) -> DecoderSpec:
     progress.step("Tracing")
     model = source.whole()
     trace = trace_in_full(model, probe(model), options)
     progress.step("Writing the program")
     save_pt2(trace, model.get_input_embeddings() if options.inputs_embeds else None, folder)
-    return trace.spec, GraphFacts()
+    return trace.spec
+
+
+def _manifest(source: Source, options: GraphOptions, spec: DecoderSpec, facts: GraphFacts) -> Manifest:
+    return Manifest(FORMAT_VERSION, source.origin, options, spec, facts, compat.versions(), {}, [])
 
 
 def _files(folder: Path) -> list[str]:
@@ -62,14 +141,15 @@ def build(source: Source, options: GraphOptions, folder: Path) -> Manifest:
     require_disk(folder, int(size) + _OTHER_FILES)
     write_tokenizer(source, folder)
     write_configs(source, options, folder)
-    others = _files(folder)
-    spec, facts = (
-        _build_pt2(source, options, folder) if options.format == "pt2" else _build_onnx(source, options, folder, 0)
-    )
-    facts.notes[:0] = source.notes
-    digests = {name: Digest.of(folder / name) for name in _files(folder) if name not in others}
-    write_genai_config(source, options, spec, facts, folder)
-    others = [name for name in _files(folder) if name not in digests]
-    manifest = Manifest(FORMAT_VERSION, source.origin, options, spec, facts, compat.versions(), digests, others)
+    before = _files(folder)
+    if options.format == "pt2":
+        manifest = _manifest(source, options, _build_pt2(source, options, folder), GraphFacts())
+    else:
+        graph = _OnnxBuilder(source, options, folder).build()
+        manifest = _manifest(source, options, graph.spec, graph.facts)
+    manifest.graph.notes[:0] = source.notes
+    manifest.graph_files = {name: Digest.of(folder / name) for name in _files(folder) if name not in before}
+    write_genai_config(source, manifest, folder)
+    manifest.other_files = [name for name in _files(folder) if name not in manifest.graph_files]
     manifest.write(folder)
     return manifest

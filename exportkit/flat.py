@@ -74,7 +74,8 @@ class FlatDecoder(torch.nn.Module):
             raise InputError(f"This decoder takes {len(self._slots)} state tensors, and got {len(states)}.")
         state = {slot.key: tensor for slot, tensor in zip(self._slots, states, strict=True)}
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
-        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, **self._tokens(input_ids)}
+        mask = self._found.model_mask(attention_mask, input_ids.shape[1])
+        inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
         with patched(), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
             output = call(self.model, self._found.layout.fill(self._all_states(state), past), **inputs)

@@ -52,6 +52,15 @@ class Rows:
     transposed: bool
 
 
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """Stored as the initializers `<name>.codes`, `<name>.scales` and, at 4 bits, `<name>.zeros`."""
+
+    bits: int
+    block: int
+    parts: list[Rows]
+
+
 @dataclass
 class GraphFacts:
     """What building the graph established about it."""
@@ -59,7 +68,7 @@ class GraphFacts:
     min_onnxruntime: str | None = None
     shares_buffer: bool = False  # past and present may be one buffer
     fusions: dict[str, int] = field(default_factory=dict)
-    quantized: dict[str, list[Rows]] = field(default_factory=dict)  # by initializer
+    quantized: dict[str, QuantizedMatrix] = field(default_factory=dict)  # by name
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,1 +1,65 @@
+"""`pytest --parity PATH` adds one test for each scenario. Without the option, this module imports only pytest."""
 
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "MODEL", "help": "the eager model; by default, the one exported"},
+    "skip": {"metavar": "NAME", "action": "append", "default": [], "help": "a scenario to leave out"},
+    "prompts": {"metavar": "FILE", "help": "your own text"},
+    "thorough": {"action": "store_true", "help": "cross far thresholds too"},
+    "trust-remote-code": {"action": "store_true", "help": "run the model's own code"},
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("exportkit")
+    group.addoption("--parity", action="append", default=[], metavar="PATH", help="an export or ONNX graph to check")
+    for name, settings in _OPTIONS.items():
+        group.addoption(f"--parity-{name}", **settings)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    report = yield
+    if isinstance(collector, pytest.Session):
+        for path in collector.config.getoption("parity"):
+            report.result.append(Graph.from_parent(collector, name=path, nodeid=f"parity[{path}]"))
+    return report
+
+
+class Graph(pytest.Collector):
+    """The model decides which scenarios exist, so the check runs once, here, and each test reports its part."""
+
+    def collect(self) -> Iterator[Outcome]:
+        from exportkit import ExportkitError, check
+
+        options = {name.replace("-", "_"): self.config.getoption(f"--parity-{name}") for name in _OPTIONS}
+        try:
+            report = check(self.name, **options)
+        except ExportkitError as error:
+            raise self.CollectError(str(error)) from error
+        for each in report.scenarios:
+            detail = f"{each.explanation}\nReplay: {each.replay}" if each.replay else each.explanation
+            yield Outcome.from_parent(self, name=each.name, status=each.status, detail=detail)
+        if not report.passed and not report.failures:
+            yield Outcome.from_parent(self, name="verdict", status="failed", detail=report.verdict)
+
+
+class Outcome(pytest.Item):
+    def __init__(self, *, status: str, detail: str, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._status, self._detail = status, detail
+
+    def runtest(self) -> None:
+        if self._status == "not run":
+            pytest.skip(self._detail)
+        if self._status == "failed":
+            pytest.fail(self._detail, pytrace=False)
+
+    def reportinfo(self) -> tuple[Any, int, str]:
+        return self.path, 0, self.nodeid

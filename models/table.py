@@ -36,7 +36,7 @@ def _row(name, family, by_target):
         else "no"
         if not fused
         else "partly"
-        if "standard" in default["reason"]
+        if "Standard" in default["reason"]
         else "yes"
     )
     reasons = [default["reason"]]

@@ -2,12 +2,14 @@
 
 import csv
 import inspect
+import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 HERE = Path(__file__).parent
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks")
@@ -64,7 +66,7 @@ def randomize(model: torch.nn.Module, seed: int = 0) -> None:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 noise = 0.2 * torch.randn(parameter.shape, generator=generator)
-                parameter.copy_(noise if parameter.ndim > 1 else parameter + noise)
+                parameter.copy_(noise if parameter.ndim > 1 or not parameter.any() else parameter * (1 + noise))
 
 
 def tiny_model(model_type: str, seed: int = 0, **settings: Any) -> Any:
@@ -74,3 +76,13 @@ def tiny_model(model_type: str, seed: int = 0, **settings: Any) -> Any:
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     randomize(model, seed)
     return model.float().eval()
+
+
+def save_custom_decoder(folder: Path) -> Path:
+    """The custom-code decoder, with seeded weights, as a checkpoint that needs --trust-remote-code."""
+    shutil.copytree(HERE / "custom_decoder", folder, ignore=shutil.ignore_patterns("__pycache__"))
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+    randomize(model)
+    save_file(model.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

@@ -35,7 +35,7 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    if isinstance(node, torch.Tensor | type | PretrainedConfig) or not hasattr(node, "__dict__"):
+    if isinstance(node, torch.Tensor | torch.SymInt | type | PretrainedConfig) or not hasattr(node, "__dict__"):
         return None
     return None if callable(node) and not isinstance(node, torch.nn.Module) else vars(node)
 

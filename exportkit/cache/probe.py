@@ -17,7 +17,7 @@ from exportkit.patching.engine import patched, unpatched
 from exportkit.spec import ROPE_SWITCH, DecoderSpec, Slot
 
 _THRESHOLDS = {
-    "sliding-window": ("sliding_window", "window_size", "attention_window_size"),
+    "sliding-window": ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
     "attention-chunk": ("attention_chunk_size",),
     "scan-chunk": ("mamba_chunk_size", "chunk_size", "block_size"),
     "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
@@ -30,6 +30,11 @@ class Probe:
     spec: DecoderSpec
     layout: CacheLayout
     cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
+
+    def model_mask(self, mask: torch.Tensor, length: Any) -> torch.Tensor:
+        """A model without attention takes the mask of its `length` new tokens only."""
+        grows = any(slot.axis for slot in self.spec.slots)
+        return mask if grows else mask.narrow(1, mask.shape[1] - length, length)
 
 
 def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
@@ -103,9 +108,11 @@ def _rope_switch(config: Any) -> int | None:
 
 
 def _thresholds(config: Any, slots: list[Slot]) -> dict[str, int]:
-    found = {ROPE_SWITCH: _rope_switch(config)}
+    found, settings = {ROPE_SWITCH: _rope_switch(config)}, dict(vars(config))
+    if isinstance(getattr(type(config), "sliding_window", None), property):
+        settings["sliding_window"] = config.sliding_window
     for name, fields in _THRESHOLDS.items():
-        sizes = (vars(config).get(field) for field in fields)
+        sizes = (settings.get(field) for field in fields)
         found[name] = next((size for size in sizes if type(size) is int and size > 0), None)
     recurrent = any(slot.name.startswith("recurrent_state") for slot in slots)
     found["scan-chunk"] = (found["scan-chunk"] or _DEFAULT_SCAN_CHUNK) if recurrent else None

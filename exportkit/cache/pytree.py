@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 
 from exportkit.cache.layout import COUNTERS, counter, is_state, leaves, rebuilt, with_history
 
+_GROWING = {"keys": 2, "values": 2, "key_cache": 2, "value_cache": 2, "compressed_states": 1}
+_UNDESCRIBED = {*vars(torch.nn.Module()), "_is_user_defined"}
 _TRANSIENT = ("device", "dtype", "_sliding_window_tensor", *COUNTERS)
 
 
@@ -45,9 +47,6 @@ def _describe(node: Any, name: Any = None) -> Any:
         return ["value", None]
     fields = {key: value for key, value in vars(node).items() if key not in _UNDESCRIBED}
     return ["object", _describe(type(node)), _describe(fields)]
-
-
-_UNDESCRIBED = {*vars(torch.nn.Module()), "_is_user_defined"}
 
 
 def _build(described: Any, tensors: list[Any]) -> Any:
@@ -127,8 +126,8 @@ def dynamic_shapes(inputs: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(axes(child) for child in value)
         if hasattr(value, "get_seq_length"):
-            grows = {"keys", "values", "key_cache", "value_cache"}
-            return [{0: dynamic, 2: dynamic} if grows & set(path) else {0: dynamic} for path, _ in _states(value)]
+            growing = ([_GROWING[part] for part in path if part in _GROWING] for path, _ in _states(value))
+            return [dict.fromkeys([0, *axis], dynamic) for axis in growing]
         return None
 
     return axes(inputs)

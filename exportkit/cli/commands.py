@@ -76,7 +76,8 @@ def export(
                 force=force,
             )
         except ParityError as error:
-            show_report(error.report)
+            if error.report.scenarios:
+                show_report(error.report)
             raise
         show_export(exported)
 

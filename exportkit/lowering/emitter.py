@@ -96,6 +96,8 @@ class Emitter:
     def node(self, op_type: str, inputs: Sequence[Value | None], outputs: int = 1, **attributes: Any) -> list[Value]:
         """The outputs of a node. `op_type` may carry a domain, as in `com.microsoft::SwiGLU`."""
         attributes = {name: value for name, value in attributes.items() if value is not None}
+        while inputs and inputs[-1] is None:  # some of onnxruntime's optimizers crash on an empty last input
+            inputs = inputs[:-1]
         has_body = any(isinstance(value, ir.Graph) for value in attributes.values())
         key = (op_type, tuple(inputs), outputs, object() if has_body else repr(attributes))
         if key not in self._made or self._made[key].graph is None:

@@ -1,4 +1,4 @@
-"""The passes of each target, in order."""
+"""The passes that give each target its structure, in order. Passes that store the weights follow them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ STRUCTURE: dict[str, tuple[Pass, ...]] = {
     "web": (loop_over_experts, spell_out_scans, *_FUSIONS),
     "portable": (loop_over_experts, spell_out_scans),
 }
-STORAGE: tuple[Pass, ...] = (pack_projections, store_weights)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
@@ -35,7 +34,7 @@ def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
             raise
         except Exception as error:
             raise ExportError(
-                f"The {getattr(each, '__name__', each)} pass failed ({brief(error)}). This is a fault in exportkit: "
+                f"The {getattr(each, 'func', each).__name__} pass failed ({brief(error)}). This is a fault in exportkit: "
                 "please report it, and try --target portable or --format pt2 meanwhile."
             ) from error
     graph.tidy()

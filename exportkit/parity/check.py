@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,15 +137,13 @@ def run_scenarios(
         status: Any = "not run" if reference.excuse else "passed"
         cases.append(_Case(scenario, reference, ScenarioResult(scenario.name, status, reference.excuse)))
     judge, live = _Judge(spec, subject.tolerance), [case for case in cases if not case.reference.excuse]
-    del eager
-    gc.collect()
+    eager.close()
 
     progress.step("Running the graph")
     graph = subject.open()
     for case in live:
         judge.graph_turn(case, graph)
     del graph
-    gc.collect()
 
     if any(case.result.status == "passed" and case.graph_caches for case in live):
         progress.step("Running the eager model on the graph's caches")
@@ -154,8 +151,7 @@ def run_scenarios(
         for case in live:
             eager.restart()
             judge.swap(case, eager, case.graph_caches, "eager on the graph's cache")
-        del eager
-        gc.collect()
+        eager.close()
 
     if subject.open_inside and any(case.result.divergence for case in live):
         progress.step("Looking for the layer at fault")

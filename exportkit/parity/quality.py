@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -61,7 +60,6 @@ def measure(
     """`texts` are each a label, token ids, and how many greedy tokens to add."""
     eager = open_eager()
     expected = [expect(eager, *text) for text in texts]
-    del eager
-    gc.collect()
+    eager.close()
     graph = open_graph()
     return [score(graph, each) for each in expected]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.fx.experimental import _config as shape_config
+from torch.utils._sympy.value_ranges import ValueRanges
 from transformers import cache_utils
 
 from exportkit import compat
@@ -27,9 +27,13 @@ def _rebase(kind: type, undo: ExitStack) -> None:
     kind.__bases__ = (_Plain,) if kind is cache_utils.Cache else (ListCache, cache_utils.Cache)
 
 
-def _any_size(config: Any, undo: ExitStack) -> None:
-    undo.callback(setattr, config, "backed_size_oblivious", config.backed_size_oblivious)
-    config.backed_size_oblivious = True
+def _without_assumed_minimums(original: Any) -> Any:
+    def ranges(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+        # A minimum that the model itself asks for is a guard as well, and that stays.
+        found = original(*args, **kwargs).items()
+        return {size: ValueRanges(2, each.upper) if each.is_int and each.lower == 4 else each for size, each in found}
+
+    return ranges
 
 
 def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs: Any = None) -> Any:
@@ -46,10 +50,6 @@ def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs
 def _list_length(self: Any, layer_idx: int = 0) -> Any:
     held = layer_idx < len(self.key_cache) and is_state(self.key_cache[layer_idx])
     return self.key_cache[layer_idx].shape[-2] if held else 0
-
-
-def _layer_length(self: Any) -> Any:
-    return self.keys.shape[-2] if is_state(self.keys) else 0
 
 
 def _sliding_update(self: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -92,20 +92,13 @@ def _legacy_methods() -> tuple[Edit, ...]:
     return tuple(Replace(f"{_UTILS}:DynamicCache.{name}", to(vars(TraceableCache)[name]), new=True) for name in names)
 
 
-_LENGTH_EDITS = (
-    (Replace(f"{_UTILS}:DynamicLayer.get_seq_length", to(_layer_length)),)
-    if compat.CACHE_HAS_LAYERS
-    else (
-        Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
-        Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),
-    )
-)
-
 PATCHES = (
     Patch(
         "module-free-cache",
-        "A cache that is an nn.Module is taken for a part of the model, and its tensors are baked into the program.",
-        (Register((cache_utils.Cache, TraceableCache), _rebase),),
+        "A cache that is an nn.Module is taken for a part of the model, and its `len` of a tensor fixes the batch.",
+        (Register((cache_utils.Cache, TraceableCache), _rebase),
+        Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
+        Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),),
         applies=compat.CACHE_IS_MODULE,
         otherwise="Cache is no nn.Module in this transformers",
     ),
@@ -116,8 +109,8 @@ PATCHES = (
     ),
     Patch(
         "any-length",
-        "Tracing assumes that sizes are above 1, so programs refuse one new token or an empty past.",
-        (Register((shape_config,), _any_size), *_LENGTH_EDITS),
+        "Tracing assumes a past and an input of 2 tokens or more, so programs refuse any total below 4.",
+        (Replace("torch.export._trace:_get_range_constraints", _without_assumed_minimums),),
     ),
     Patch(
         "sliding-cache",

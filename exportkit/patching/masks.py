@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -94,7 +95,8 @@ PATCHES = (
     Patch(
         "vmap-masks",
         "masking_utils builds masks with vmap, which has no ONNX form.",
-        (Replace(f"transformers.masking_utils:{compat.VMAP_EXPANSION}", to(_broadcast)),),
+        (Replace(f"transformers.masking_utils:{compat.VMAP_EXPANSION}", to(_broadcast)),
+        Replace("transformers.masking_utils:TransformGetItemToIndex", to(nullcontext)),),
         applies=compat.HAS_MASKING_UTILS,
         otherwise="this transformers has no masking_utils",
     ),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,6 +34,13 @@ class EagerRunner:
         """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
         if ROPE_SWITCH in self.found.spec.thresholds:
             self._model = eager_copy(self._pristine)
+
+    def close(self) -> None:
+        """Give the model's memory back now, even if reference cycles hold it."""
+        watched = weakref.ref(self._pristine)
+        del self._pristine, self._model
+        if watched() is not None:
+            gc.collect()
 
     def without_cache(self, feed: Feed) -> Tensor:
         return self._forward(feed, None, use_cache=False)[0]["logits"]
@@ -74,7 +83,8 @@ class EagerRunner:
         def keep(_: Any, args: Any, output: Any) -> None:
             activations.append(output[0] if isinstance(output, tuple | list) else output)
 
-        inputs = {"input_ids": feed.tokens, "attention_mask": feed.mask, "position_ids": feed.positions}
+        mask = self.found.model_mask(feed.mask, feed.tokens.shape[1])
+        inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
         with unpatched(), torch.no_grad(), ExitStack() as hooks:
             for layer in decoder_layers(self._model).values():
                 hooks.enter_context(layer.register_forward_hook(keep))

@@ -32,6 +32,7 @@ def find_twins(model: torch.nn.Module, found: Probe) -> dict[str, Twin]:
     state = {slot.key: tensor for slot, tensor in zip(found.spec.slots, states, strict=True)}
     recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in found.spec.slots}
     cache = found.layout.fill(state, mask.shape[1] - ids.shape[1])
+    mask = found.model_mask(mask, ids.shape[1])
     with patched(), torch.no_grad():
         output = recorder.run(lambda: call(model, cache, input_ids=ids, attention_mask=mask, position_ids=positions))
     present = state_of(returned_cache(output))

@@ -10,7 +10,7 @@ from typing import Any
 from exportkit.loading.checkpoint import read_json
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
-from exportkit.manifest import ONNX_GRAPH, GraphFacts
+from exportkit.manifest import ONNX_GRAPH, Manifest
 from exportkit.options import GraphOptions
 from exportkit.spec import DecoderSpec
 
@@ -59,9 +59,10 @@ def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
 
 
 def write_genai_config(
-    source: Source, options: GraphOptions, spec: DecoderSpec, facts: GraphFacts, folder: Path
+    source: Source, manifest: Manifest, folder: Path
 ) -> None:
     """Only for graphs that onnxruntime-genai can feed: token ids in, and keys and values of one shape."""
+    options, spec = manifest.options, manifest.spec
     shapes = {slot.shape for slot in spec.slots}
     if options.format != "onnx" or options.inputs_embeds or not spec.is_plain or len(shapes) != 1:
         return
@@ -93,6 +94,6 @@ def write_genai_config(
     }
     model = {"type": "decoder", "vocab_size": spec.vocab_size, "context_length": context, "decoder": decoder}
     search = {name: value for name in sampling if (value := getattr(generation, name, None)) is not None}
-    search |= {"max_length": context, "past_present_share_buffer": facts.shares_buffer}
+    search |= {"max_length": context, "past_present_share_buffer": manifest.graph.shares_buffer}
     model |= {name: token for name, token in tokens.items() if token is not None}
     _write_json(folder / "genai_config.json", {"model": model, "search": search})

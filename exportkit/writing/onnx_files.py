@@ -44,8 +44,8 @@ def _describe(graph: Graph) -> None:
     newest = graph.options.target == "ort" and graph.nodes("GroupQueryAttention", "LinearAttention")
     facts.min_onnxruntime = "1.32" if newest else "1.18" if graph.options.target == "portable" else "1.23"
     for reason, layers in graph.unfused.items():
-        which = f"layers {', '.join(map(str, layers))}" if len(layers) > 1 else f"layer {layers[0]}"
-        facts.notes.append(f"Attention {which} uses standard operators: {reason}.")
+        which = f"{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+        facts.notes.append(f"Standard operators in attention layer{which}: {reason}.")
 
 
 def write_onnx(graph: Graph, folder: Path) -> None:

@@ -15,6 +15,7 @@ _BINARY = {"maximum": "Max", "minimum": "Min", "max.other": "Max", "min.other": 
 _BINARY |= {"clamp_min": "Max", "clamp_max": "Min"}
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
+_REDUCTIONS |= {"logsumexp": "ReduceLogSumExp", "prod.dim_int": "ReduceProd"}
 _REDUCTIONS |= {"any": "ReduceMax", "all": "ReduceMin", "max.default": "ReduceMax", "min.default": "ReduceMin"}
 
 
@@ -74,7 +75,7 @@ def _rsub(g: Emitter, out: Result, x: Value, y: Any, alpha: Any = 1) -> Value:
     return _sub(g, out, y, x, alpha)
 
 
-@translates("mul")
+@translates("mul", "multiply")
 def _mul(g: Emitter, out: Result, x: Value, y: Any) -> Value:
     if isinstance(y, int | float) and y == 1:
         return x
@@ -116,6 +117,16 @@ def _ne(g: Emitter, out: Result, x: Value, y: Any) -> Value:
 @translates("rsqrt")
 def _rsqrt(g: Emitter, out: Result, x: Value) -> Value:
     return g.math("Reciprocal", g.math("Sqrt", x, dtype=out.dtype))
+
+
+@translates("expm1")
+def _expm1(g: Emitter, out: Result, x: Value) -> Value:
+    return g.math("Sub", g.math("Exp", x), 1)
+
+
+@translates("log1p")
+def _log1p(g: Emitter, out: Result, x: Value) -> Value:
+    return g.math("Log", g.math("Add", x, 1, dtype=out.dtype))
 
 
 @translates("square")

@@ -80,7 +80,7 @@ def _fuse(graph: Graph, found: Attention) -> None:
         inputs += [None] * 4 + [g.expand(g.cast(S, INT32), (B,))]
     output, present_key, present_value = g.node(
         f"{MICROSOFT}::GroupQueryAttention",
-        inputs[:-1] if inputs[-1] is None else inputs,
+        inputs,
         3,
         num_heads=heads,
         kv_num_heads=kv_heads,
@@ -107,4 +107,4 @@ def fuse_attention(graph: Graph) -> None:
             graph.unfused[str(reason)].append(index)
         index += 1
     if not index and any(slot.name == "key" for slot in graph.spec.slots):
-        graph.facts.notes.append("Attention uses standard operators: it has no softmax over [new tokens, all tokens].")
+        graph.facts.notes.append("Standard operators in attention: it has no softmax over [new tokens, all tokens].")

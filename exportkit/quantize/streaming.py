@@ -1,0 +1,108 @@
+"""Run a skeleton with its true weights, each read when it is used, and watch its matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from exportkit.cache.probe import call
+from exportkit.loading.weights import Skeleton, row_chunks
+from exportkit.patching.engine import unpatched
+
+Tensor = torch.Tensor
+_METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A weight seen as [outputs, inputs], however it is stored. A table's leading axes all count as outputs."""
+
+    skeleton: Skeleton
+    tensor: Tensor
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)[:: -1 if self.transposed else 1]
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        for rows in row_chunks(self.shape):
+            read = self.skeleton.read
+            yield rows, read(self.tensor, slice(None), rows).T if self.transposed else read(self.tensor, rows)
+
+
+Watch = Callable[[Matrix, Tensor], None]
+
+
+class _Product(torch.autograd.Function):
+    """Keeps no weight for the backward pass: it reads them again."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, matrix: Matrix, on_gradient: Watch | None) -> Tensor:
+        context.facts = matrix, on_gradient
+        result = x.new_empty(*x.shape[:-1], matrix.shape[0])
+        for rows, part in matrix.chunks():
+            result[..., rows] = x @ part.T
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        matrix, on_gradient = context.facts
+        if on_gradient:
+            on_gradient(matrix, gradient)
+        return sum(gradient[..., rows] @ part for rows, part in matrix.chunks()), None, None
+
+
+class Streaming(TorchFunctionMode):
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        on_input: Watch | None = None,
+        on_output: Watch | None = None,
+        on_gradient: Watch | None = None,
+    ) -> None:
+        super().__init__()
+        self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
+        self._parameters = {id(parameter) for parameter in skeleton.model.parameters()}
+
+    def run(self, ids: Tensor, use_cache: bool = False) -> Any:
+        ones = torch.ones_like(ids)
+        inputs = {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
+        with unpatched(), torch.set_grad_enabled(self._on_gradient is not None), self:
+            return call(self._skeleton.model, None, **inputs, use_cache=use_cache)
+
+    def _product(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        if self._on_input:
+            self._on_input(matrix, x)
+        result = _Product.apply(x, matrix, self._on_gradient)
+        result = result if bias is None else result + self._skeleton.read(bias)
+        if self._on_output:
+            self._on_output(matrix, result)
+        return result
+
+    def _lookup(self, ids: Tensor, table: Tensor) -> Tensor:
+        found = table.new_zeros(*ids.shape, table.shape[1])
+        for rows, part in Matrix(self._skeleton, table).chunks():
+            inside = (ids >= rows.start) & (ids < rows.stop)
+            found[inside] = part[ids[inside] - rows.start]
+        return found.requires_grad_(self._on_gradient is not None).clone()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, skeleton = kwargs or {}, self._skeleton
+        if func is functional.linear and len(args) > 1 and id(args[1]) in self._parameters:
+            return self._product(args[0], Matrix(skeleton, args[1]), args[2] if len(args) > 2 else kwargs.get("bias"))
+        if func is torch.addmm and len(args) == 3 and not kwargs and id(args[2]) in self._parameters:
+            return self._product(args[1], Matrix(skeleton, args[2], transposed=True), args[0])
+        if func is functional.embedding and id(args[1]) in self._parameters:
+            return self._lookup(args[0], args[1])
+        if skeleton.stored and getattr(getattr(func, "__self__", func), "__name__", "") not in _METADATA:
+            args, kwargs = tree_map_only(
+                Tensor, lambda each: skeleton.read(each) if each.data_ptr() in skeleton.stored else each, (args, kwargs)
+            )
+        return func(*args, **kwargs)

@@ -1,0 +1,39 @@
+"""Tables are weights that are read a row at a time: embeddings, and the stacked matrices of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from exportkit.lowering.emitter import FLOAT, Emitter, Value, dims
+from exportkit.lowering.graph import Graph
+
+
+def _lookups(weight: Value) -> list[Any]:
+    gathers = (use for use in weight.uses() if use.node.op_type == "Gather" and use.idx == 0)
+    return [use.node for use in gathers if use.node.attributes.get_int("axis", 0) == 0]
+
+
+def compressible(graph: Graph) -> list[Value]:
+    """The weights that only lookups and matrix products read, and those in one orientation."""
+    found = []
+    for weight in graph.g.graph.initializers.values():
+        products = [node for node in weight.consumers() if node.op_type == "Linear" and node.inputs[0] is not weight]
+        orientations = {node.attributes["transposed"].value for node in products} | ({0} if _lookups(weight) else set())
+        only_these = len(products) + len(_lookups(weight)) == len(weight.uses())
+        if "tensor" in weight.meta and weight.dtype == FLOAT and len(dims(weight)) > 1 and only_these:
+            if len(orientations) == 1:
+                weight.meta.update(transposed=bool(orientations.pop()), is_table=bool(_lookups(weight)))
+                found.append(weight)
+    return found
+
+
+def replace_lookups(graph: Graph, weight: Value, look_up: Callable[[Emitter, Value], Value]) -> None:
+    """`look_up(emitter, indices)` gives the rows in fp32. A lookup may stand in the body of a loop."""
+    for node in _lookups(weight):
+        inside = node.graph is not graph.g.graph
+        g = Emitter(node.graph, outer=graph.g) if inside else graph.g
+        graph.replace(node.outputs[0], look_up(g, node.inputs[1]))
+        g.graph.remove(node, safe=True)
+        if inside:
+            g.graph.sort()

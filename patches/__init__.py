@@ -1,0 +1,1 @@
+"""One case for each patch. `python -m patches [NAME...]` runs them on the stock libraries and patched."""

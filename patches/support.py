@@ -1,0 +1,50 @@
+"""What the cases share: a user's own torch.export call, compared with eager at other sizes."""
+
+import copy
+import importlib
+
+import torch
+
+import exportkit
+from exportkit import compat
+from exportkit.cache.layout import is_state, rebuilt
+from exportkit.patching.engine import unpatched
+
+
+def case_of(patch):
+    """Importing a case builds its model, which has to exist before the patches are applied."""
+    return importlib.import_module(f"patches.{patch.name.replace('-', '_')}").case
+
+
+@torch.no_grad()
+def step_inputs(model, batch, new, past):
+    """Keyword arguments for `new` tokens onto a cache that the stock model has filled with `past`."""
+    ids = torch.randint(3, 100, (batch, max(past, 1) + new), generator=torch.Generator().manual_seed(past))
+    with unpatched():
+        start = {} if compat.CACHE_HAS_LAYERS else {compat.CACHE_NAME: compat.new_cache(model.config)}
+        cache = compat.returned_cache(model(ids[:, :-new], use_cache=True, **start))
+    if not past:
+        cache = rebuilt(cache, lambda _, leaf: leaf[:, :, :0] if is_state(leaf) else leaf)
+    return {
+        "input_ids": ids[:, -new:].clone(),
+        "attention_mask": torch.ones(batch, past + new, dtype=torch.long),
+        "position_ids": torch.arange(past, past + new).repeat(batch, 1),
+        compat.CACHE_NAME: cache,
+    }
+
+
+@torch.no_grad()
+def traced(model):
+    example = step_inputs(model, 2, 3, 4)
+    return torch.export.export(model, (), example, dynamic_shapes=exportkit.dynamic_shapes(example))
+
+
+@torch.no_grad()
+def assert_round_trip(model, *sizes):
+    """Trace at (2, 3, 4), then run each (batch, new, past) and compare the logits with the stock model's."""
+    program = traced(model).module()
+    for size in sizes:
+        inputs = step_inputs(model, *size)
+        with unpatched():
+            expected = model(**copy.deepcopy(inputs)).logits
+        torch.testing.assert_close(program(**inputs).logits, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
