@@ -43,7 +43,15 @@ def optimum_environment():
 
 def builder_command(source, out, precision="fp32", *options):
     arguments = ["-i", source, "-o", out, "-p", precision, "-e", "cpu", "-c", CACHE / "builder"]
-    return [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments, "--extra_options", "hf_token=false", *options]
+    return [
+        sys.executable,
+        "-m",
+        "onnxruntime_genai.models.builder",
+        *arguments,
+        "--extra_options",
+        "hf_token=false",
+        *options,
+    ]
 
 
 def command(tool, source, out):

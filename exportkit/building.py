@@ -29,7 +29,7 @@ from exportkit.quantize.tables import compressible
 from exportkit.report import Report
 from exportkit.resources import require_disk
 from exportkit.runtime.folder import open_folder
-from exportkit.runtime.session import LEAN
+from exportkit.runtime.session import for_checking
 from exportkit.spec import DecoderSpec
 from exportkit.tracing.program import trace_for_onnx, trace_in_full
 from exportkit.tracing.pt2 import save_pt2
@@ -105,7 +105,7 @@ class _OnnxBuilder:
                 logits = Streaming(self._skeleton).run(ids)["logits"][0]
                 expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
             manifest = _manifest(self._source, self._options, graph.spec, graph.facts)
-            quality = score(open_folder(self._folder, manifest, LEAN), expected)
+            quality = score(open_folder(self._folder, manifest, for_checking(self._source.parameter_count)), expected)
             progress.step(f"KL {quality.kl:.4g} with {', '.join(shares)}")
             if quality.kl <= budget:
                 return graph

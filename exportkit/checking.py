@@ -23,7 +23,7 @@ from exportkit.report import Report
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner, Tensor
-from exportkit.runtime.session import LEAN, exact_activations, expose_sums
+from exportkit.runtime.session import exact_activations, expose_sums, for_checking
 from exportkit.spec import DecoderSpec
 
 
@@ -70,7 +70,7 @@ class Checker:
         self._found = self._found or probe(model)  # type: ignore[arg-type]
         return EagerRunner(model, self._found, bool(self._manifest and self._manifest.options.hidden_states))
 
-    def _plan(self, spec: DecoderSpec) -> list[Scenario]:
+    def _plan(self, spec: DecoderSpec, draw: int) -> list[Scenario]:
         if self._manifest:
             _require_same_shape(self._manifest.spec, spec, self._source.name)
             spec = self._manifest.spec
@@ -79,7 +79,7 @@ class Checker:
                 raise InputError(
                     f"Prompt {number} has {ids.shape[1]} tokens, too many for this model's {spec.limit}. Shorten it."
                 )
-        return scenarios_for(spec, self._options, self._prompts)
+        return scenarios_for(spec, self._options, self._prompts, draw)
 
     def _report(self, subject: Subject, reference: Callable[[], EagerRunner], deployed: Callable[[], Runner]) -> Report:
         report = Report(str(self._path), self._source.name, subject.tolerance)
@@ -102,7 +102,7 @@ class Checker:
 
     def of_export(self, manifest: Manifest) -> Report:
         self._manifest, options = manifest, manifest.options
-        opened = partial(open_folder, self._path, manifest, LEAN)
+        opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
         exact = [exact_activations] if options.quantize else []
         inside = partial(opened, *exact, expose_sums) if options.format == "onnx" else None
         subject = Subject(partial(opened, *exact), TOLERANCE[options.dtype], inside)
@@ -148,7 +148,7 @@ class Checker:
         graphs = ForeignGraphs(self._path)
         spec = self._probed.spec
         graphs.require_fit(spec, self._source.name)
-        opened = partial(graphs.open, spec, LEAN)
+        opened = partial(graphs.open, spec, for_checking(self._source.parameter_count))
         return self._report(
             Subject(opened, TOLERANCE[graphs.precision], partial(opened, expose_sums)), self._eager, opened
         )

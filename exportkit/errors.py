@@ -37,6 +37,6 @@ class ParityError(ExportkitError):
 def brief(error: BaseException, limit: int = 300) -> str:
     """A library's error as one line, for quoting in our own."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
+    text = " ".join(lines[:2]) if lines and lines[0].endswith((":", "indices")) else "".join(lines[:1])
     text = text or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."

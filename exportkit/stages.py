@@ -16,7 +16,7 @@ from exportkit.options import GraphOptions
 from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner
-from exportkit.runtime.session import LEAN
+from exportkit.runtime.session import for_checking
 from exportkit.tracing.program import trace_in_full
 from exportkit.tracing.pt2 import relax
 
@@ -39,7 +39,9 @@ def earlier_stages(source: Source, options: GraphOptions, scratch: Path) -> tupl
 
     def in_onnx(target: Any) -> Runner:
         (folder := scratch / target).mkdir()
-        return open_folder(folder, build(source, replace(plain, target=target), folder), LEAN)
+        return open_folder(
+            folder, build(source, replace(plain, target=target), folder), for_checking(source.parameter_count)
+        )
 
     stages: dict[str, Any] = {"patched eager": partial(in_torch, False), "traced program": partial(in_torch, True)}
     if options.format == "onnx":

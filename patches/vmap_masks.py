@@ -14,7 +14,9 @@ class Mask(torch.nn.Module):
         sizes = {"q_length": length, "use_vmap": True}
         if "q_length" not in inspect.signature(masking_utils.sdpa_mask).parameters:
             sizes = {"cache_position": torch.arange(length)}
-        return masking_utils.sdpa_mask(batch, kv_length=length, attention_mask=padding, allow_is_causal_skip=False, **sizes)
+        return masking_utils.sdpa_mask(
+            batch, kv_length=length, attention_mask=padding, allow_is_causal_skip=False, **sizes
+        )
 
 
 def case():

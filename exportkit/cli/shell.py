@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -53,6 +54,7 @@ def _quiet_libraries() -> None:
 def command(verbose: bool) -> Iterator[None]:
     log.setLevel(logging.INFO)
     log.handlers[:], log.propagate = [_Progress()], False
+    gc.set_threshold(100_000, 50)  # importing and tracing make millions of objects, and nearly all stay alive
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not verbose:
         _quiet_libraries()
@@ -72,3 +74,5 @@ def command(verbose: bool) -> Iterator[None]:
         )
         print(f"Error: {message}", file=sys.stderr)
         raise typer.Exit(getattr(error, "exit_status", ExportkitError.exit_status)) from None
+    finally:
+        gc.freeze()  # spares the interpreter a last walk over them

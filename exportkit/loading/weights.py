@@ -51,7 +51,8 @@ class StoredTensor:
             return tensor.to(torch.float32 if self.is_float else tensor.dtype, copy=True)
         whole = torch.empty(self.shape, dtype=torch.float32)
         for rows in row_chunks(self.shape):
-            whole[rows] = self.read((rows,))
+            with safe_open(self.file, "pt") as file:
+                whole[rows] = file.get_slice(self.key)[rows]
         return whole
 
 

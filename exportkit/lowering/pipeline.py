@@ -10,10 +10,8 @@ from exportkit.lowering.passes.attention import fuse_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
-from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
-from exportkit.lowering.passes.storage import store_weights
 
 Pass = Callable[[Graph], None]
 

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from exportkit import progress
 from exportkit.errors import ExportkitError
-from exportkit.parity.check import Subject, run_scenarios
+from exportkit.parity.check import Plan, Subject, among, run_scenarios
 from exportkit.parity.compare import TOLERANCE
-from exportkit.parity.scenarios import Scenario
 from exportkit.report import ScenarioResult
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Runner
-from exportkit.spec import DecoderSpec
-
-Plan = Callable[[DecoderSpec], list[Scenario]]
-
-
-def _among(plan: Plan, names: set[str], spec: DecoderSpec) -> list[Scenario]:
-    return [scenario for scenario in plan(spec) if scenario.name in names]
 
 
 def blame_stages(
@@ -36,9 +27,7 @@ def blame_stages(
             return
         progress.step(f"Trying an earlier stage: {stage}")
         try:
-            results = run_scenarios(
-                open_eager, Subject(open_stage, TOLERANCE["fp32"]), partial(_among, plan, set(unexplained))
-            )
+            results = run_scenarios(open_eager, Subject(open_stage, TOLERANCE["fp32"]), among(plan, set(unexplained)))
         except ExportkitError:
             return  # this stage can't be rebuilt here, so nothing is known of the later ones
         for result in results:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from exportkit import progress
 from exportkit.cache.layout import with_history
 from exportkit.errors import brief
-from exportkit.parity.compare import Difference, at, difference, differences, watched
-from exportkit.parity.reference import Reference, play, record, take
+from exportkit.parity.compare import Difference, at, difference, differences, watched, wrong_rows
+from exportkit.parity.reference import Reference, own_rounding, play, record, take
 from exportkit.parity.scenarios import Scenario, Step
-from exportkit.report import Divergence, ScenarioResult, StepErrors
+from exportkit.report import Divergence, ScenarioResult, Status, StepErrors
 from exportkit.runtime.eager import EagerRunner
+from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.runner import Memory, Output, Runner
+from exportkit.runtime.threads import torch_threads
 from exportkit.spec import DecoderSpec
+
+Plan = Callable[[DecoderSpec, int], list[Scenario]]  # the scenarios for a model, and for one draw of their tokens
+_DRAWS = 3
+_ROUNDING_SPREAD = 3  # between two equally valid roundings of one input
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,15 @@ class _Case:
     reference: Reference
     result: ScenarioResult
     graph_caches: dict[int, Memory] = field(default_factory=dict)  # before the steps at which the sides swap
+    too_sensitive: bool = False
 
     @property
     def swaps(self) -> list[int]:
-        """The first and the last step that have a past, if eager has a cache to swap."""
-        count = len(self.scenario.steps)
-        return sorted({1, count - 1}) if count > 1 and self.reference.outputs[0].memory.state else []
+        """The steps before which the sides swap caches: each append, and the last. None if eager has no cache."""
+        steps = self.scenario.steps if self.reference.outputs[0].memory.state else ()
+        return [
+            index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
+        ]
 
 
 def _portable(memory: Memory, step: Step, spec: DecoderSpec) -> Memory:
@@ -58,10 +68,8 @@ class _Judge:
         self._layers = {slot.present: slot.layer for slot in spec.slots}
 
     def note(self, case: _Case, index: int, label: str, output: Output, last_only: bool) -> None:
-        step, result = case.scenario.steps[index], case.result
-        found: dict[str, Difference] = differences(
-            output, case.reference.outputs[index], step.feed, self._spec, last_only
-        )
+        step, result, expected = case.scenario.steps[index], case.result, case.reference.outputs[index]
+        found: dict[str, Difference] = differences(output, expected, step.feed, self._spec, last_only)
         result.steps.append(StepErrors(label, {name: each.error for name, each in found.items()}))
         first = next((name for name, each in found.items() if each.error > self._tolerance), None)
         if first and result.divergence is None:
@@ -69,6 +77,10 @@ class _Judge:
             result.divergence = Divergence(label, first, self._layers.get(first), *found[first])
             if first != "logits" and found["logits"].error > self._tolerance:
                 result.reason = f"the logits are then off by {found['logits'].absolute:.3g}"
+            if len(step.feed.mask) > 1 and (
+                rows := wrong_rows(output, expected, step.feed, last_only, self._tolerance)
+            ):
+                result.reason = "; ".join(filter(None, [result.reason, f"wrong rows: {', '.join(map(str, rows))}"]))
 
     def attempt(self, case: _Case, runner: Runner, turns: Iterator[tuple[int, str, Callable[[], Output]]]) -> None:
         for index, label, run in turns:
@@ -125,32 +137,41 @@ class _Judge:
                 return
 
 
-def run_scenarios(
-    open_eager: Callable[[], EagerRunner], subject: Subject, plan: Callable[[DecoderSpec], list[Scenario]]
-) -> list[ScenarioResult]:
+def _excuse_rounding(case: _Case, eager: EagerRunner) -> None:
+    """A difference no larger than eager's own rounding says nothing of the graph."""
+    error, rounding = case.result.error or 0.0, own_rounding(eager, case.scenario, case.reference)
+    if math.isfinite(rounding) and error <= _ROUNDING_SPREAD * rounding:
+        reason = f"eager disagrees with itself: rounding alone moves it by {rounding:.1e} on these tokens"
+        case.result, case.too_sensitive = ScenarioResult(case.scenario.name, "not run", reason), True
+
+
+def _run(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
     progress.step("Running the eager model")
     eager = open_eager()
     spec = eager.found.spec
     cases = []
-    for scenario in plan(spec):
+    for scenario in plan(spec, draw):
         reference = record(eager, scenario)
-        status: Any = "not run" if reference.excuse else "passed"
+        status: Status = "not run" if reference.excuse else "passed"
         cases.append(_Case(scenario, reference, ScenarioResult(scenario.name, status, reference.excuse)))
     judge, live = _Judge(spec, subject.tolerance), [case for case in cases if not case.reference.excuse]
     eager.close()
 
     progress.step("Running the graph")
     graph = subject.open()
-    for case in live:
-        judge.graph_turn(case, graph)
+    with torch_threads(None if isinstance(graph, FlatRunner) else 1):  # torch's idle threads would spin beside it
+        for case in live:
+            judge.graph_turn(case, graph)
     del graph
 
-    if any(case.result.status == "passed" and case.graph_caches for case in live):
+    if any(case.graph_caches or case.result.divergence for case in live):
         progress.step("Running the eager model on the graph's caches")
         eager = open_eager()
         for case in live:
             eager.restart()
             judge.swap(case, eager, case.graph_caches, "eager on the graph's cache")
+            if case.result.divergence:
+                _excuse_rounding(case, eager)
         eager.close()
 
     if subject.open_inside and any(case.result.divergence for case in live):
@@ -158,4 +179,21 @@ def run_scenarios(
         inside = subject.open_inside()
         for case in live:
             judge.narrow(case, inside)
-    return [case.result for case in cases]
+    return cases
+
+
+def among(plan: Plan, names: Container[str]) -> Plan:
+    return lambda spec, draw: [scenario for scenario in plan(spec, draw) if scenario.name in names]
+
+
+def run_scenarios(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan) -> list[ScenarioResult]:
+    """A scenario whose tokens turn out too sensitive to rounding is played again with others."""
+    results: dict[str, ScenarioResult] = {}
+    for draw in range(_DRAWS):
+        cases = _run(open_eager, subject, plan, draw)
+        results |= {case.scenario.name: case.result for case in cases}
+        again = {case.scenario.name for case in cases if case.too_sensitive}
+        if not again:
+            break
+        plan = among(plan, again)
+    return list(results.values())

@@ -84,8 +84,20 @@ def differences(
     if expected.hidden is not None:
         hidden = actual.hidden
         found["last_hidden_state"] = INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
-    if last_only:
-        found["logits"] = difference(actual.logits, expected.logits[chosen.sum(1).cumsum(0) - 1][:, None])
-    else:
-        found["logits"] = difference(at(actual.logits, chosen), expected.logits)
+    found["logits"] = difference(*_logits(actual, expected, chosen, last_only))
     return found
+
+
+def _logits(actual: Output, expected: Output, chosen: Tensor, last_only: bool) -> tuple[Tensor, Tensor]:
+    if last_only:
+        return actual.logits, expected.logits[chosen.sum(1).cumsum(0) - 1][:, None]
+    return at(actual.logits, chosen), expected.logits
+
+
+def wrong_rows(actual: Output, expected: Output, feed: Feed, last_only: bool, tolerance: float) -> list[int]:
+    """The rows of the batch whose logits are outside the tolerance."""
+    chosen = watched(feed)
+    theirs, ours = _logits(actual, expected, chosen, last_only)
+    counts = [1] * len(chosen) if last_only else chosen.sum(1).tolist()
+    pairs = zip(theirs.split(counts), ours.split(counts), strict=True) if theirs.shape == ours.shape else ()
+    return [row for row, pair in enumerate(pairs) if difference(*pair).error > tolerance]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from exportkit.errors import brief
-from exportkit.parity.compare import TOLERANCE, difference, slimmed, watched
+from exportkit.parity.compare import TOLERANCE, difference, differences, slimmed, watched
 from exportkit.parity.scenarios import Scenario, Step
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
@@ -39,6 +39,8 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
     steps = scenario.steps
     if int(steps[-1].feed.positions.max()) >= eager.found.spec.thresholds.get(ROPE_SWITCH, 2**62):
         return ""  # past the switch, cached keys keep their old rotation by design
+    if len(steps) == 1 and steps[0].feed.mask.all():
+        return ""
     start = max((index for index, step in enumerate(steps) if step.order is not None), default=0)
     ids = steps[0].feed.tokens
     for step in steps[1:]:
@@ -76,3 +78,12 @@ def record(eager: EagerRunner, scenario: Scenario) -> Reference:
         return Reference(outputs, _self_disagreement(eager, scenario, outputs))
     except Exception as error:
         return Reference(excuse=f"eager fails on it: {brief(error)}")
+
+
+def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> float:
+    """How far rounding alone moves eager on these tokens. A few inputs amplify it a hundredfold."""
+    eager.restart()
+    with eager.rounding_differently():
+        turns = zip(scenario.steps, play(eager, scenario), reference.outputs, strict=True)
+        found = [differences(output, expected, step.feed, eager.found.spec, False) for step, output, expected in turns]
+    return max(each.error for step in found for each in step.values())

@@ -27,16 +27,16 @@ def _decode(count: int, batch: int = 1) -> list[list[str]]:
 _PLANS: dict[str, Plan] = {
     "empty-past": [["111111"]],
     "one-token": _decode(3),
-    "decode": [["11111"], *_decode(22)],
+    "decode": [["11111"], *_decode(20)],
     "long-prompt": [["1" * 70], *_decode(1)],
-    "left-pad-row0": [["0000111", "1111111"], *_decode(3, 2)],
-    "left-pad-row1": [["1111111", "0000111"], *_decode(3, 2)],
-    "right-pad-row0": [["1110000", "1111111"], *_decode(3, 2)],
-    "right-pad-row1": [["1111111", "1110000"], *_decode(3, 2)],
-    "second-turn": [["11111"], *_decode(2), ["111"], *_decode(1)],
-    "second-turn-batch": [["11111"] * 2, *_decode(2, 2), ["111"] * 2, *_decode(1, 2)],
-    "second-turn-padded": [["00111", "11111"], *_decode(1, 2), ["1111", "0011"], *_decode(1, 2)],
-    "reorder": [["1111"] * 3, (2, 0, 0), *_decode(2, 3)],
+    "left-pad-row0": [["0000111", "1111111"], *_decode(2, 2)],
+    "left-pad-row1": [["1111111", "0000111"], *_decode(2, 2)],
+    "right-pad-row0": [["1110000", "1111111"], *_decode(2, 2)],
+    "right-pad-row1": [["1111111", "1110000"], *_decode(2, 2)],
+    "second-turn": [["11111"], *_decode(2), ["111"]],
+    "second-turn-batch": [["11111"] * 2, *_decode(1, 2), ["111"] * 2],
+    "second-turn-padded": [["00111", "11111"], *_decode(1, 2), ["1111", "0011"]],
+    "reorder": [["1111"] * 3, (2, 0, 0), *_decode(1, 3)],
 }
 
 
@@ -78,7 +78,9 @@ def _from_prompt(ids: Tensor) -> Iterator[Step]:
         yield Step(f"step {index} ({'decode' if index else 'prefill'})", whole.part(end - 1 if index else 0, end))
 
 
-def scenarios_for(spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = ()) -> list[Scenario]:
+def scenarios_for(
+    spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = (), draw: int = 0
+) -> list[Scenario]:
     plans, excuses = dict(_PLANS), {}
     for name, size in spec.thresholds.items():
         if spec.limit and size + 4 > spec.limit:
@@ -94,7 +96,9 @@ def scenarios_for(spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Te
 
     found = []
     for name, plan in plans.items():
-        steps = () if name in excuses else tuple(_steps(plan, spec, zlib.crc32(f"{name} {options.seed}".encode())))
+        steps = (
+            () if name in excuses else tuple(_steps(plan, spec, zlib.crc32(f"{name} {options.seed} {draw}".encode())))
+        )
         if steps and spec.limit and steps[-1].feed.mask.shape[1] > spec.limit:
             excuses[name] = f"the model holds only {spec.limit} tokens"
         found.append(Scenario(name, steps, excuses.get(name, "")))

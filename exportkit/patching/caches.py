@@ -96,9 +96,11 @@ PATCHES = (
     Patch(
         "module-free-cache",
         "A cache that is an nn.Module is taken for a part of the model, and its `len` of a tensor fixes the batch.",
-        (Register((cache_utils.Cache, TraceableCache), _rebase),
-        Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
-        Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),),
+        (
+            Register((cache_utils.Cache, TraceableCache), _rebase),
+            Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
+            Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),
+        ),
         applies=compat.CACHE_IS_MODULE,
         otherwise="Cache is no nn.Module in this transformers",
     ),

@@ -95,8 +95,10 @@ PATCHES = (
     Patch(
         "vmap-masks",
         "masking_utils builds masks with vmap, which has no ONNX form.",
-        (Replace(f"transformers.masking_utils:{compat.VMAP_EXPANSION}", to(_broadcast)),
-        Replace("transformers.masking_utils:TransformGetItemToIndex", to(nullcontext)),),
+        (
+            Replace(f"transformers.masking_utils:{compat.VMAP_EXPANSION}", to(_broadcast)),
+            Replace("transformers.masking_utils:TransformGetItemToIndex", to(nullcontext)),
+        ),
         applies=compat.HAS_MASKING_UTILS,
         otherwise="this transformers has no masking_utils",
     ),

@@ -38,7 +38,9 @@ def restored(blocks: Blocks, width: int) -> Tensor:
     if blocks.zeros is None:
         centred = blocks.codes.float() - 128
     else:
-        centred = _from_nibbles(blocks.codes).float() - _from_nibbles(blocks.zeros)[..., : blocks.scales.shape[-1], None]
+        centred = (
+            _from_nibbles(blocks.codes).float() - _from_nibbles(blocks.zeros)[..., : blocks.scales.shape[-1], None]
+        )
     return (centred * blocks.scales[..., None]).flatten(-2)[..., :width]
 
 

@@ -42,7 +42,10 @@ def _stored(graph: Graph, calibration: Calibration, weights: tuple[Value, ...]) 
     rows = (sum(matrix.shape[0] for matrix in matrices), *matrices[0].shape[1:-1])
     count, name = math.ceil(matrices[0].shape[-1] / BLOCK), packed_name(list(weights))
     shapes = [(*rows, count, BLOCK * bits // 8), (*rows, count), (*rows, math.ceil(count / 2))][: 2 + (bits == 4)]
-    parts = [Rows(str(weight.name), matrix.shape[0], matrix.transposed) for weight, matrix in zip(weights, matrices, strict=True)]
+    parts = [
+        Rows(str(weight.name), matrix.shape[0], matrix.transposed)
+        for weight, matrix in zip(weights, matrices, strict=True)
+    ]
     graph.facts.quantized[name] = QuantizedMatrix(bits, BLOCK, parts)
     dtypes = (ir.DataType.UINT8, FLOAT, ir.DataType.UINT8)
     return [
@@ -68,7 +71,9 @@ def store_in_blocks(graph: Graph, calibration: Calibration) -> None:
         if (bits := weights[0].meta.get("storage")) in (4, 8):
             shape = dims(node.outputs[0])
             settings = {"bits": bits, "block_size": BLOCK, "accuracy_level": _INT8_ACTIVATIONS}
-            product = graph.g.op(f"{MICROSOFT}::MatMulNBits", x, *stored(tuple(weights)), K=dims(x)[-1], N=shape[-1], **settings)
+            product = graph.g.op(
+                f"{MICROSOFT}::MatMulNBits", x, *stored(tuple(weights)), K=dims(x)[-1], N=shape[-1], **settings
+            )
             graph.replace(node.outputs[0], product)
     for weight in list(graph.g.graph.initializers.values()):
         if weight.meta.get("is_table") and weight.meta.get("storage") == 8:

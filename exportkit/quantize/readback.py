@@ -24,7 +24,9 @@ def install_weights(model: Any, folder: Path, manifest: Manifest) -> None:
         start = 0
         for part in matrix.parts:
             if part.parameter not in parameters:
-                raise InputError(f"The graph holds {part.parameter}, which this model lacks. Pass the one that was exported.")
+                raise InputError(
+                    f"The graph holds {part.parameter}, which this model lacks. Pass the one that was exported."
+                )
             parameter = parameters[part.parameter]
             parameter.data = torch.empty_like(parameter)
             target = parameter.data.T if part.transposed else parameter.data

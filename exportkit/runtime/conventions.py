@@ -33,7 +33,9 @@ def meaning(name: str) -> str | None:
     kind = found and (found["kind"] or found["name"])
     if not found or not kind:
         return None
-    return f"{found['layer']}.{_SLOT_NAMES.get(kind, kind)}" + (f"_{found['index']}" if int(found["index"] or 0) else "")
+    return f"{found['layer']}.{_SLOT_NAMES.get(kind, kind)}" + (
+        f"_{found['index']}" if int(found["index"] or 0) else ""
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class Interface:
         graph = read_graph(path).graph
         constants = {tensor.name for tensor in graph.initializer}
         given = [info for info in graph.input if info.name not in constants]
-        inputs, outputs = ({key: Port.of(info) for info in infos if (key := meaning(info.name))} for infos in (given, graph.output))
+        inputs, outputs = (
+            {key: Port.of(info) for info in infos if (key := meaning(info.name))} for infos in (given, graph.output)
+        )
         problems = []
         if unknown := [info.name for info in given if not meaning(info.name)]:
             problems.append(f"inputs that exportkit does not understand: {_listed(unknown)}")
@@ -72,9 +76,13 @@ class Interface:
             problems.append(f"no {' or '.join(missing)}")
         if unpaired := [port.name for key, port in inputs.items() if key[0].isdigit() and key not in outputs]:
             others = [info.name for info in graph.output if not meaning(info.name)]
-            problems.append(f"no output for {_listed(unpaired)}" + (f", and unknown outputs {_listed(others)}" if others else ""))
+            problems.append(
+                f"no output for {_listed(unpaired)}" + (f", and unknown outputs {_listed(others)}" if others else "")
+            )
         if problems:
-            raise InputError(f"{path} can't be driven. It has {'; '.join(problems)}. Rename them as docs/format.md shows.")
+            raise InputError(
+                f"{path} can't be driven. It has {'; '.join(problems)}. Rename them as docs/format.md shows."
+            )
         attention = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
         return cls(path, inputs, outputs, any(not any(node.input[10:11]) for node in attention))
 
@@ -93,6 +101,10 @@ def graphs_at(path: Path) -> tuple[Path, Path]:
     found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
     chosen = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
     if len(chosen) != 1:
-        held = f"several graphs ({_listed([file.name for file in found])})" if found else "no exportkit.json and no .onnx file"
+        held = (
+            f"several graphs ({_listed([file.name for file in found])})"
+            if found
+            else "no exportkit.json and no .onnx file"
+        )
         raise InputError(f"{path} holds {held}. Pass an exported folder, or the .onnx file to check.")
     return chosen[0], chosen[0]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from exportkit.patching.engine import unpatched
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 from exportkit.spec import ROPE_SWITCH
 
+_LAST_BITS = 2**-21  # the rounding of a sum of some hundred fp32 products
+
 
 class EagerRunner:
     """Its activations are the outputs of the model's layers.
@@ -28,6 +31,7 @@ class EagerRunner:
 
     def __init__(self, model: Any, found: Probe, with_hidden: bool = False) -> None:
         self._pristine = self._model = model
+        self._layers = list(decoder_layers(model))
         self.found, self._with_hidden = found, with_hidden
 
     def restart(self) -> None:
@@ -39,8 +43,25 @@ class EagerRunner:
         """Give the model's memory back now, even if reference cycles hold it."""
         watched = weakref.ref(self._pristine)
         del self._pristine, self._model
-        if watched() is not None:
-            gc.collect()
+        for generation in (1, 2):
+            if watched() is not None:
+                gc.collect(generation)
+
+    @contextmanager
+    def rounding_differently(self) -> Iterator[None]:
+        """Meanwhile, move the last bits of every module's output, as another order of summing would."""
+        generator = torch.Generator().manual_seed(0)
+
+        def jolt(_: Any, args: Any, output: Any) -> Any:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                return output * (1 + _LAST_BITS * torch.randn(output.shape, generator=generator))
+            return None
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if next(module.parameters(recurse=False), None) is not None:
+                    hooks.enter_context(module.register_forward_hook(jolt))
+            yield
 
     def without_cache(self, feed: Feed) -> Tensor:
         return self._forward(feed, None, use_cache=False)[0]["logits"]
@@ -86,8 +107,8 @@ class EagerRunner:
         mask = self.found.model_mask(feed.mask, feed.tokens.shape[1])
         inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
         with unpatched(), torch.no_grad(), ExitStack() as hooks:
-            for layer in decoder_layers(self._model).values():
-                hooks.enter_context(layer.register_forward_hook(keep))
+            for name in self._layers:
+                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep))
             output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
         return output, activations
 

@@ -29,14 +29,18 @@ class ForeignGraphs:
         if not states:
             raise InputError(f"{graph.path} takes no cache, so there is none to feed round. Export it with its past.")
         problems = [f"it has no input for {slot.past}" for slot in spec.slots if slot.key not in states]
-        problems += [f"the model has no {graph.inputs[key].name}" for key in sorted(states - {slot.key for slot in spec.slots})]
+        problems += [
+            f"the model has no {graph.inputs[key].name}" for key in sorted(states - {slot.key for slot in spec.slots})
+        ]
         sizes = [(graph.inputs[slot.key], slot.shape) for slot in spec.slots if slot.key in states and slot.axis]
         for port, shape in [*sizes, (graph.outputs["logits"], (None, spec.vocab_size))]:
             fits = len(port.shape) == len(shape) + 1 and all(
                 None in pair or pair[0] == pair[1] for pair in zip(port.shape[1:], shape, strict=False)
             )
             if port.shape and not fits:
-                problems.append(f"{port.name} has shape {list(port.shape)}, not {[None, *shape]}".replace("None", "any"))
+                problems.append(
+                    f"{port.name} has shape {list(port.shape)}, not {[None, *shape]}".replace("None", "any")
+                )
         if problems:
             raise InputError(f"{graph.path} does not fit {name}: {problems[0]}. Pass the model that was exported.")
 
@@ -72,19 +76,38 @@ class ForeignRunner:
         return _moved(state, _packing(feed.mask[:, : feed.past])) if packed and feed.past else state
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
+        length = feed.tokens.shape[1]
+        if past is None or length == 1 or self._graphs.later.inputs["input_ids"].shape[1:] != (1,):
+            return self._step(feed, past)
+        outputs = []  # a decode graph that takes one token at a time
+        for start in range(length):
+            outputs.append(self._step(feed.part(start, start + 1), past))
+            past = outputs[-1].memory
+        return Output(torch.cat([each.logits for each in outputs[-1 if self.last_only else 0 :]], dim=1), past)
+
+    def _step(self, feed: Feed, past: Memory | None) -> Output:
         graph = self._graphs.first if past is None else self._graphs.later
         standard = past.state if past else empty_state(self._slots, len(feed.tokens))
-        given: dict[str, Any] = past and past.native or {
-            slot.key: self._adopted(slot, standard[slot.key], graph.inputs[slot.key], feed)
-            for slot in self._slots
-            if slot.key in graph.inputs
-        }
+        given: dict[str, Any] = (
+            (past
+            and past.native)
+            or {
+                slot.key: self._adopted(slot, standard[slot.key], graph.inputs[slot.key], feed)
+                for slot in self._slots
+                if slot.key in graph.inputs
+            }
+        )
         given = given | {"input_ids": feed.tokens, "attention_mask": feed.mask, "position_ids": feed.positions}
         given |= {"cache_position": range(feed.past, feed.mask.shape[1]), "use_cache_branch": [past is not None]}
         given |= {name: np.zeros((1,) * len(graph.inputs[name].shape)) for name in KEEP_INPUTS if name in graph.inputs}
         session = self._sessions[graph.path]
-        arrays = session.run(None, {port.name: np.asarray(given[key]).astype(port.dtype) for key, port in graph.inputs.items()})
-        found = {port.name: torch.from_numpy(np.asarray(array)) for port, array in zip(session.get_outputs(), arrays, strict=True)}
+        arrays = session.run(
+            None, {port.name: np.asarray(given[key]).astype(port.dtype) for key, port in graph.inputs.items()}
+        )
+        found = {
+            port.name: torch.from_numpy(np.asarray(array))
+            for port, array in zip(session.get_outputs(), arrays, strict=True)
+        }
         native = {key: found.pop(port.name) for key, port in graph.outputs.items()}
         logits, state = native.pop("logits"), dict(native)
         if graph.packs_rows:

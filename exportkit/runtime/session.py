@@ -15,6 +15,7 @@ from exportkit.errors import InputError, brief
 from exportkit.manifest import require_inside
 
 CPU = "CPUExecutionProvider"
+_SMALL_MODEL = 2e8  # parameters
 GraphEdit = Callable[[onnx.ModelProto], None]
 
 
@@ -22,7 +23,8 @@ GraphEdit = Callable[[onnx.ModelProto], None]
 class SessionSettings:
     providers: Sequence[Any] = (CPU,)  # names, or (name, options) pairs
     threads: int | None = None
-    lean: bool = False  # no second, repacked copy of the weights, and no threads that spin between steps
+    repack: bool = True  # weights into the layout that the kernels read fastest, at the cost of a second copy
+    spin: bool = True  # threads between steps
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
@@ -39,7 +41,9 @@ class SessionSettings:
         return [each if isinstance(each, str) else each[0] for each in self.providers]
 
 
-LEAN = SessionSettings(lean=True)
+def for_checking(parameters: int) -> SessionSettings:
+    """A check takes few steps, and its memory must stay near one copy of a large model."""
+    return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
 
 
 def require_onnxruntime(minimum: str | None) -> None:
@@ -68,8 +72,9 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> An
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings.threads or 0
     options.log_severity_level = 4  # errors reach the caller as exceptions
-    if settings.lean:
+    if not settings.repack:
         options.add_session_config_entry("session.disable_prepacking", "1")
+    if not settings.spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     source: str | bytes = str(path)
     if edits:

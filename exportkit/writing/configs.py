@@ -12,7 +12,6 @@ from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
 from exportkit.manifest import ONNX_GRAPH, Manifest
 from exportkit.options import GraphOptions
-from exportkit.spec import DecoderSpec
 
 _PRIVATE = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")
 _TOKENIZER_FILES = (
@@ -58,9 +57,7 @@ def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
     _write_json(folder / "generation_config.json", json.loads(source.generation_config.to_json_string()))
 
 
-def write_genai_config(
-    source: Source, manifest: Manifest, folder: Path
-) -> None:
+def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None:
     """Only for graphs that onnxruntime-genai can feed: token ids in, and keys and values of one shape."""
     options, spec = manifest.options, manifest.spec
     shapes = {slot.shape for slot in spec.slots}
