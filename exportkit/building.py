@@ -19,6 +19,7 @@ from exportkit.lowering.pipeline import STRUCTURE, Pass, run_passes
 from exportkit.lowering.translate import translate
 from exportkit.manifest import FORMAT_VERSION, Digest, GraphFacts, Manifest
 from exportkit.options import GraphOptions
+from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.quality import Expected, score
 from exportkit.quantize import half, text
 from exportkit.quantize.allocation import FULL, Allocation
@@ -113,7 +114,7 @@ class _OnnxBuilder:
                 raise ParityError(
                     f"The KL is still {quality.kl:.3g} with {', '.join(shares)}, over the budget of {budget}. "
                     "Nothing was published. Raise --max-kl, or drop --quantize.",
-                    Report("", self._source.name, 0.0, quality=quality, max_kl=budget),
+                    Report("", self._source.name, *TOLERANCE["fp32"], quality=quality, max_kl=budget),
                 )
             graph = self._lowered()
 

@@ -82,7 +82,7 @@ class Checker:
         return scenarios_for(spec, self._options, self._prompts, draw)
 
     def _report(self, subject: Subject, reference: Callable[[], EagerRunner], deployed: Callable[[], Runner]) -> Report:
-        report = Report(str(self._path), self._source.name, subject.tolerance)
+        report = Report(str(self._path), self._source.name, *subject.tolerance)
         report.scenarios = run_scenarios(reference, subject, self._plan)
         if self._probed.cache_failure:
             report.notes.append(

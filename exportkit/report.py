@@ -72,6 +72,7 @@ class Report:
     graph: str
     model: str
     tolerance: float
+    quiet_bound: float  # a difference between this and the tolerance must be explained by rounding in eager
     scenarios: list[ScenarioResult] = field(default_factory=list)
     prompts: list[Quality] = field(default_factory=list)
     quality: Quality | None = None  # of a quantized graph, on text that calibration did not see

@@ -4,6 +4,7 @@ from models.tiny import tiny_model
 from patches.support import assert_round_trip
 
 model = tiny_model("mixtral", num_hidden_layers=1)
+model.config._experts_implementation = "eager"
 
 
 def case():

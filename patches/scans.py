@@ -3,7 +3,7 @@
 from models.tiny import tiny_model
 from patches.support import assert_round_trip
 
-model = tiny_model("qwen3_next", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+model = tiny_model("falcon_h1", num_hidden_layers=1)
 
 
 def case():

@@ -7,7 +7,7 @@ import torch
 
 import exportkit
 from exportkit import compat
-from exportkit.cache.layout import is_state, rebuilt
+from exportkit.cache.layout import COUNTERS, is_state, rebuilt
 from exportkit.patching.engine import unpatched
 
 
@@ -24,7 +24,9 @@ def step_inputs(model, batch, new, past):
         start = {} if compat.CACHE_HAS_LAYERS else {compat.CACHE_NAME: compat.new_cache(model.config)}
         cache = compat.returned_cache(model(ids[:, :-new], use_cache=True, **start))
     if not past:
-        cache = rebuilt(cache, lambda _, leaf: leaf[:, :, :0] if is_state(leaf) else leaf)
+        cache = rebuilt(
+            cache, lambda path, leaf: leaf[:, :, :0] if is_state(leaf) else 0 if path[-1] in COUNTERS else leaf
+        )
     return {
         "input_ids": ids[:, -new:].clone(),
         "attention_mask": torch.ones(batch, past + new, dtype=torch.long),

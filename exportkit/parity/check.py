@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from exportkit import progress
 from exportkit.cache.layout import with_history
 from exportkit.errors import brief
-from exportkit.parity.compare import Difference, at, difference, differences, watched, wrong_rows
+from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
 from exportkit.parity.reference import Reference, own_rounding, play, record, take
-from exportkit.parity.scenarios import Scenario, Step
-from exportkit.report import Divergence, ScenarioResult, Status, StepErrors
+from exportkit.parity.scenarios import Scenario
+from exportkit.parity.verdict import Compared, Evidence, judged
+from exportkit.report import Divergence, ScenarioResult
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.runner import Memory, Output, Runner
@@ -22,7 +22,6 @@ from exportkit.spec import DecoderSpec
 
 Plan = Callable[[DecoderSpec, int], list[Scenario]]  # the scenarios for a model, and for one draw of their tokens
 _DRAWS = 3
-_ROUNDING_SPREAD = 3  # between two equally valid roundings of one input
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Subject:
     """Something to check. Its runners are opened only for their turn."""
 
     open: Callable[[], Runner]
-    tolerance: float
+    tolerance: Tolerance
     open_inside: Callable[[], Runner] | None = None  # a runner that also returns its activations
 
 
@@ -38,147 +37,111 @@ class Subject:
 class _Case:
     scenario: Scenario
     reference: Reference
-    result: ScenarioResult
+    spec: DecoderSpec
+    tolerance: Tolerance
+    evidence: Evidence = field(default_factory=Evidence)
     graph_caches: dict[int, Memory] = field(default_factory=dict)  # before the steps at which the sides swap
-    too_sensitive: bool = False
 
     @property
-    def swaps(self) -> list[int]:
+    def _swaps(self) -> list[int]:
         """The steps before which the sides swap caches: each append, and the last. None if eager has no cache."""
         steps = self.scenario.steps if self.reference.outputs[0].memory.state else ()
         return [
             index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
         ]
 
+    @contextmanager
+    def _attempting(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.evidence.raised = f"{label} raised: {brief(error)}"
 
-def _portable(memory: Memory, step: Step, spec: DecoderSpec) -> Memory:
-    """One side's cache in the form that the other takes."""
-    axes = {slot.key: slot.axis for slot in spec.slots}
-    return Memory(
-        {
-            key: with_history(each, axes[key] or 0, step.feed.past * bool(axes[key]))
-            for key, each in memory.state.items()
-        }
-    )
+    def _note(self, index: int, label: str, output: Output, runner: Runner) -> None:
+        feed, expected = self.scenario.steps[index].feed, self.reference.outputs[index]
+        found = differences(output, expected, feed, self.spec, runner.last_only)
+        by_row = len(feed.mask) > 1 and found["logits"].error > self.tolerance.quiet
+        rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
+        self.evidence.steps.append(Compared(label, found, rows))
 
-
-class _Judge:
-    def __init__(self, spec: DecoderSpec, tolerance: float) -> None:
-        self._spec, self._tolerance = spec, tolerance
-        self._layers = {slot.present: slot.layer for slot in spec.slots}
-
-    def note(self, case: _Case, index: int, label: str, output: Output, last_only: bool) -> None:
-        step, result, expected = case.scenario.steps[index], case.result, case.reference.outputs[index]
-        found: dict[str, Difference] = differences(output, expected, step.feed, self._spec, last_only)
-        result.steps.append(StepErrors(label, {name: each.error for name, each in found.items()}))
-        first = next((name for name, each in found.items() if each.error > self._tolerance), None)
-        if first and result.divergence is None:
-            result.status = "failed"
-            result.divergence = Divergence(label, first, self._layers.get(first), *found[first])
-            if first != "logits" and found["logits"].error > self._tolerance:
-                result.reason = f"the logits are then off by {found['logits'].absolute:.3g}"
-            if len(step.feed.mask) > 1 and (
-                rows := wrong_rows(output, expected, step.feed, last_only, self._tolerance)
-            ):
-                result.reason = "; ".join(filter(None, [result.reason, f"wrong rows: {', '.join(map(str, rows))}"]))
-
-    def attempt(self, case: _Case, runner: Runner, turns: Iterator[tuple[int, str, Callable[[], Output]]]) -> None:
-        for index, label, run in turns:
-            try:
-                output = run()
-            except Exception as error:
-                if case.result.status != "failed":
-                    case.result.status, case.result.reason = "failed", f"{label} raised: {brief(error)}"
+    def graph_turn(self, graph: Runner) -> None:
+        outputs = play(graph, self.scenario)
+        for index, step in enumerate(self.scenario.steps):
+            with self._attempting(step.name):
+                self._note(index, step.name, output := next(outputs), graph)
+            if self.evidence.raised:
                 return
-            self.note(case, index, label, output, runner.last_only)
+            if index + 1 in self._swaps:
+                self.graph_caches[index + 1] = output.memory
+        self._swap(
+            graph, {index: self.reference.outputs[index - 1].memory for index in self._swaps}, "the graph on eager's"
+        )
 
-    def graph_turn(self, case: _Case, graph: Runner) -> None:
-        steps, outputs = case.scenario.steps, play(graph, case.scenario)
+    def eager_turn(self, eager: EagerRunner) -> None:
+        eager.restart()
+        self._swap(eager, self.graph_caches, "eager on the graph's")
+        if self.evidence.error > self.tolerance.quiet:
+            eager.restart()
+            self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
 
-        def own(index: int) -> Output:
-            output = next(outputs)
-            if index + 1 in case.swaps:
-                case.graph_caches[index + 1] = output.memory
-            return output
+    def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
+        axes = {slot.key: slot.axis for slot in self.spec.slots}
+        for index, memory in caches.items():
+            if self.evidence.raised or self.evidence.error > self.tolerance.limit:
+                return
+            step = self.scenario.steps[index]
+            with self._attempting(label := f"{step.name}, {whose} cache"):
+                state = {
+                    key: with_history(each, axis, step.feed.past) if (axis := axes[key]) else each
+                    for key, each in memory.state.items()
+                }
+                self._note(index, label, take(runner, step, Memory(state)), runner)
 
-        self.attempt(case, graph, ((index, step.name, lambda i=index: own(i)) for index, step in enumerate(steps)))  # type: ignore[misc]
-        caches = {index: case.reference.outputs[index - 1].memory for index in case.swaps}
-        self.swap(case, graph, caches, "the graph on eager's cache")
-
-    def swap(self, case: _Case, runner: Runner, caches: dict[int, Memory], what: str) -> None:
-        def turns() -> Iterator[Any]:
-            for index, memory in caches.items():
-                step = case.scenario.steps[index]
-                yield (
-                    index,
-                    f"{step.name}, {what}",
-                    lambda s=step, m=memory: take(runner, s, _portable(m, s, self._spec)),
-                )
-
-        if case.result.status == "passed":
-            self.attempt(case, runner, turns())
-
-    def narrow(self, case: _Case, inside: Runner) -> None:
-        """A fault after a layer's cache shows first in the next layer's. Walk back to the last right input."""
-        divergence, steps = case.result.divergence, case.scenario.steps
-        index = next((i for i, step in enumerate(steps) if divergence and step.name == divergence.step), None)
-        if divergence is None or index is None:
-            return
-        expected, chosen = case.reference.outputs[index].activations, watched(steps[index].feed)
-        output = next(each for turn, each in enumerate(play(inside, case.scenario)) if turn == index)
+    def narrowed(self, divergence: Divergence, inside: Runner) -> Divergence:
+        """A fault after a layer's cache shows first in the next layer's. Find the first layer whose output is wrong."""
+        names = [step.name for step in self.scenario.steps]
+        if divergence.step not in names:
+            return divergence
+        index = names.index(divergence.step)
+        expected, chosen = self.reference.outputs[index].activations, watched(self.scenario.steps[index].feed)
+        output = next(each for turn, each in enumerate(play(inside, self.scenario)) if turn == index)
         values = [at(each, chosen) for each in output.activations if each.is_floating_point()]
         shown = len(expected) if divergence.layer is None else divergence.layer
-        floor = max((layer for layer in self._layers.values() if layer < shown), default=0)
-        if shown > len(expected) or not any(each.shape == expected[0].shape for each in values):
-            return
-        for layer in range(floor, shown):
-            if all(difference(each, expected[layer]).error > self._tolerance / 4 for each in values):
-                case.result.divergence = Divergence(**vars(divergence) | {"layer": layer})
-                return
+        if not 0 < shown <= len(expected) or not any(each.shape == expected[0].shape for each in values):
+            return divergence
+        alike = min(divergence.error, self.tolerance.limit) / 10
+        for layer in range(max((slot.layer for slot in self.spec.slots if slot.layer < shown), default=0), shown):
+            if all(difference(each, expected[layer]).error > alike for each in values):
+                return replace(divergence, layer=layer)
+        return divergence
+
+    def result(self) -> ScenarioResult:
+        if self.reference.excuse:
+            return ScenarioResult(self.scenario.name, "not run", self.reference.excuse)
+        return judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
 
 
-def _excuse_rounding(case: _Case, eager: EagerRunner) -> None:
-    """A difference no larger than eager's own rounding says nothing of the graph."""
-    error, rounding = case.result.error or 0.0, own_rounding(eager, case.scenario, case.reference)
-    if math.isfinite(rounding) and error <= _ROUNDING_SPREAD * rounding:
-        reason = f"eager disagrees with itself: rounding alone moves it by {rounding:.1e} on these tokens"
-        case.result, case.too_sensitive = ScenarioResult(case.scenario.name, "not run", reason), True
-
-
-def _run(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
+def _played(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
     progress.step("Running the eager model")
     eager = open_eager()
     spec = eager.found.spec
-    cases = []
-    for scenario in plan(spec, draw):
-        reference = record(eager, scenario)
-        status: Status = "not run" if reference.excuse else "passed"
-        cases.append(_Case(scenario, reference, ScenarioResult(scenario.name, status, reference.excuse)))
-    judge, live = _Judge(spec, subject.tolerance), [case for case in cases if not case.reference.excuse]
+    cases = [_Case(scenario, record(eager, scenario), spec, subject.tolerance) for scenario in plan(spec, draw)]
+    live = [case for case in cases if not case.reference.excuse]
     eager.close()
 
     progress.step("Running the graph")
     graph = subject.open()
     with torch_threads(None if isinstance(graph, FlatRunner) else 1):  # torch's idle threads would spin beside it
         for case in live:
-            judge.graph_turn(case, graph)
+            case.graph_turn(graph)
     del graph
 
-    if any(case.graph_caches or case.result.divergence for case in live):
+    if any(case.graph_caches or case.evidence.error > subject.tolerance.quiet for case in live):
         progress.step("Running the eager model on the graph's caches")
         eager = open_eager()
         for case in live:
-            eager.restart()
-            judge.swap(case, eager, case.graph_caches, "eager on the graph's cache")
-            if case.result.divergence:
-                _excuse_rounding(case, eager)
+            case.eager_turn(eager)
         eager.close()
-
-    if subject.open_inside and any(case.result.divergence for case in live):
-        progress.step("Looking for the layer at fault")
-        inside = subject.open_inside()
-        for case in live:
-            judge.narrow(case, inside)
     return cases
 
 
@@ -188,12 +151,17 @@ def among(plan: Plan, names: Container[str]) -> Plan:
 
 def run_scenarios(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan) -> list[ScenarioResult]:
     """A scenario whose tokens turn out too sensitive to rounding is played again with others."""
-    results: dict[str, ScenarioResult] = {}
+    cases: dict[str, _Case] = {}
     for draw in range(_DRAWS):
-        cases = _run(open_eager, subject, plan, draw)
-        results |= {case.scenario.name: case.result for case in cases}
-        again = {case.scenario.name for case in cases if case.too_sensitive}
+        cases |= {case.scenario.name: case for case in _played(open_eager, subject, plan, draw)}
+        again = {name for name, case in cases.items() if case.evidence.too_sensitive(subject.tolerance)}
         if not again:
             break
         plan = among(plan, again)
-    return list(results.values())
+    results = [case.result() for case in cases.values()]
+    if subject.open_inside and any(result.divergence for result in results):
+        progress.step("Looking for the layer at fault")
+        inside = subject.open_inside()
+        for result in results:
+            result.divergence = result.divergence and cases[result.name].narrowed(result.divergence, inside)
+    return results

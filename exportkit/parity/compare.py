@@ -10,8 +10,17 @@ import torch
 from exportkit.runtime.runner import Feed, Output, Tensor
 from exportkit.spec import DecoderSpec, Slot
 
-# The largest difference, as a share of the tensor's largest value. Eager's own fp32 rounding reaches 1e-5.
-TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
+
+class Tolerance(NamedTuple):
+    """Bounds on the largest difference, as a share of the tensor's largest value."""
+
+    limit: float  # nothing passes above it
+    quiet: float  # above this, a difference passes only if eager's own rounding of that tensor accounts for it
+
+
+# fp32 rounding is mostly below 1e-5, but reaches 5e-4 in the last layer of pythia-70m, whose attention scores are
+# huge. A wrong epsilon is only 1e-4, so the limit alone would let it through.
+TOLERANCE = {"fp32": Tolerance(1e-3, 1e-4), "fp16": Tolerance(2e-2, 2e-2)}
 _FORBIDDEN = -1e30  # a logit below this rules a token out, and says nothing of the others' scale
 _MOST_TOKENS = 128  # of one step whose logits are kept for comparing
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 import torch
 
 from exportkit.errors import brief
-from exportkit.parity.compare import TOLERANCE, difference, differences, slimmed, watched
+from exportkit.parity.compare import TOLERANCE, Difference, difference, differences, slimmed, watched
 from exportkit.parity.scenarios import Scenario, Step
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
 from exportkit.spec import ROPE_SWITCH
+
+_JOLTS = 2
 
 
 @dataclass
@@ -62,7 +64,7 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
                 eager.without_cache(Feed.of(solo, torch.ones_like(solo)))[0],
             )
     for what, pair in pairs.items():
-        if (error := difference(*pair).error) > TOLERANCE["fp32"]:
+        if (error := difference(*pair).error) > TOLERANCE["fp32"].limit:
             return f"eager disagrees with itself by {error:.1e}, on {what}"
     return ""
 
@@ -80,10 +82,13 @@ def record(eager: EagerRunner, scenario: Scenario) -> Reference:
         return Reference(excuse=f"eager fails on it: {brief(error)}")
 
 
-def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> float:
-    """How far rounding alone moves eager on these tokens. A few inputs amplify it a hundredfold."""
-    eager.restart()
+def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> dict[str, float]:
+    """By tensor: how far rounding alone moves eager on these tokens. Some inputs amplify it a hundredfold."""
+    found: list[dict[str, Difference]] = []
     with eager.rounding_differently():
-        turns = zip(scenario.steps, play(eager, scenario), reference.outputs, strict=True)
-        found = [differences(output, expected, step.feed, eager.found.spec, False) for step, output, expected in turns]
-    return max(each.error for step in found for each in step.values())
+        for _ in range(_JOLTS):
+            turns = zip(scenario.steps, play(eager, scenario), reference.outputs, strict=True)
+            found += [
+                differences(output, expected, step.feed, eager.found.spec, False) for step, output, expected in turns
+            ]
+    return {name: max(step[name].error for step in found) for name in found[0]}

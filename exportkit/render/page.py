@@ -12,7 +12,7 @@ import jinja2
 from exportkit.render import rows
 from exportkit.report import Report, ScenarioResult
 
-_BANDS = (0.01, 0.1, 1, 100, 1000)  # times the tolerance
+_BANDS = (0.01, 0.1, 1, 10, 1000)  # times the quiet bound
 
 
 def _column(tensor: str) -> str:
@@ -21,12 +21,12 @@ def _column(tensor: str) -> str:
     return found[1] if found else tensor.replace("last_hidden_state", "hidden")
 
 
-def _map(scenario: ScenarioResult, tolerance: float) -> dict[str, Any]:
+def _map(scenario: ScenarioResult, bound: float) -> dict[str, Any]:
     columns = list(dict.fromkeys(_column(name) for step in scenario.steps for name in step.errors))
     lines = []
     for step in scenario.steps:
         worst = {_column(name): (name, error) for name, error in sorted(step.errors.items(), key=lambda item: item[1])}
-        cells = [(*worst[column], bisect.bisect_left(_BANDS, worst[column][1] / tolerance)) for column in columns]
+        cells = [(*worst[column], bisect.bisect_left(_BANDS, worst[column][1] / bound)) for column in columns]
         lines.append((step.step, cells))
     return {"scenario": scenario, "columns": columns, "lines": lines}
 
@@ -43,6 +43,6 @@ def page(report: Report) -> str:
     return environment.from_string(source).render(
         report=report,
         rows=rows,
-        maps=[_map(scenario, report.tolerance) for scenario in failed_first],
-        bounds=[band * report.tolerance for band in _BANDS],
+        maps=[_map(scenario, report.quiet_bound) for scenario in failed_first],
+        bounds=[band * report.quiet_bound for band in _BANDS],
     )

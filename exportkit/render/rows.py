@@ -41,6 +41,8 @@ def remarks(report: Report) -> list[str]:
     lines = [
         f"Error is the largest difference over the tensor's largest value. The tolerance is {report.tolerance:.0e}."
     ]
+    if report.quiet_bound < report.tolerance:
+        lines.append(f"From {report.quiet_bound:.0e} on, an error fails unless rounding moves eager about as far.")
     if quality := report.quality:
         lines.append(
             f"Quality on {quality.tokens} tokens of {quality.text}: KL {quality.kl:.4f}, top-1 {quality.top1:.1%}."

@@ -40,11 +40,11 @@ class ExportedCache(cache_utils.Cache):
         if isinstance(given, cls) and given._spec.slots == spec.slots:
             return given
         made, state = cls(spec, config), given.state if isinstance(given, cls) else state_of(given)
-        if not state:
+        if not state and not any(isinstance(leaf, Tensor) and leaf.ndim and leaf.numel() for _, leaf in leaves(given)):
             return made
         counts = [int(leaf) for path, leaf in leaves(given) if path[-1] in COUNTERS and path[-1] != "_seen_tokens"]
         sizes = [state[slot.key].shape[-2] for slot in spec.slots if slot.name == "key" and slot.key in state]
-        length, batch = max([*counts, *sizes], default=0), len(next(iter(state.values())))
+        length, batch = max([*counts, *sizes], default=0), max(map(len, state.values()), default=1)
         buffers = {}
         for slot in spec.slots:
             tensor = state.pop(slot.key, None)

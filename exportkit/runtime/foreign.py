@@ -88,15 +88,11 @@ class ForeignRunner:
     def _step(self, feed: Feed, past: Memory | None) -> Output:
         graph = self._graphs.first if past is None else self._graphs.later
         standard = past.state if past else empty_state(self._slots, len(feed.tokens))
-        given: dict[str, Any] = (
-            (past
-            and past.native)
-            or {
-                slot.key: self._adopted(slot, standard[slot.key], graph.inputs[slot.key], feed)
-                for slot in self._slots
-                if slot.key in graph.inputs
-            }
-        )
+        given: dict[str, Any] = (past and past.native) or {
+            slot.key: self._adopted(slot, standard[slot.key], graph.inputs[slot.key], feed)
+            for slot in self._slots
+            if slot.key in graph.inputs
+        }
         given = given | {"input_ids": feed.tokens, "attention_mask": feed.mask, "position_ids": feed.positions}
         given |= {"cache_position": range(feed.past, feed.mask.shape[1]), "use_cache_branch": [past is not None]}
         given |= {name: np.zeros((1,) * len(graph.inputs[name].shape)) for name in KEEP_INPUTS if name in graph.inputs}

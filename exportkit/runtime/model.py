@@ -39,11 +39,9 @@ class ExportedOutput(ModelOutput):
 def _config(folder: Path) -> Any:
     """Never custom code: generation needs only the plain fields."""
     data = read_json(folder / "config.json")
-    kind = data.get("model_type", "")
-    known = kind in transformers.CONFIG_MAPPING
     try:
-        return (transformers.CONFIG_MAPPING[kind] if known else transformers.PretrainedConfig).from_dict(dict(data))
-    except Exception:  # written by another generation of transformers
+        return transformers.CONFIG_MAPPING[data["model_type"]].from_json_file(folder / "config.json")
+    except Exception:  # a custom type, or one written by another generation of transformers
         return transformers.PretrainedConfig(**{key: value for key, value in data.items() if type(value) is int})
 
 
@@ -149,11 +147,12 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         """Feed what the cache has not seen. The mask says how long the sequence is."""
         cache = self._cache(kwargs)
         past = 0 if cache is None else cache.get_seq_length()
-        from_embeddings = inputs_embeds is not None and past < inputs_embeds.shape[1]
+        first = kwargs.get("is_first_iteration", inputs_embeds is not None and past < inputs_embeds.shape[1])
+        from_embeddings = inputs_embeds is not None and first
         tokens = inputs_embeds if from_embeddings else input_ids
-        total = (tokens if attention_mask is None else attention_mask).shape[1]
-        if attention_mask is None and inputs_embeds is not None and not from_embeddings:
-            total = past + (kwargs.get("next_sequence_length") or 1)  # transformers drops a mask of ones
+        # transformers 5 drops a mask of ones, and says how many tokens are new
+        new = kwargs.get("next_sequence_length") or tokens.shape[1]
+        total = past + new if attention_mask is None else attention_mask.shape[1]
         refill = self._manifest.spec.refill_at
         if cache is not None and refill and past <= refill < total == tokens.shape[1]:
             cache.reset()

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
+OLD := 4.47.1 4.57.6
+CORE := tests/test_patches.py tests/test_cache.py tests/test_export.py
+
+.PHONY: setup demo test test-old test-real lint zoo peers interop bench
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/exportkit export HuggingFaceTB/SmolLM2-135M-Instruct -o out/smollm2 --force
+
+test: setup
+	$(PYTEST)
+
+# An older transformers goes in a folder of its own, ahead of the installed one, so that all share one torch.
+.cache/transformers-%/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) transformers==$* $$(grep ^numpy constraints.txt)
+	touch $@
+
+test-old: $(OLD:%=.cache/transformers-%/.installed)
+	for version in $(OLD); do PYTHONPATH=$(CURDIR)/.cache/transformers-$$version $(PYTEST) $(CORE) || exit 1; done
+
+test-real: setup
+	$(BIN)/pytest --quiet -m real
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+zoo: setup
+	$(BIN)/python -m models.zoo $(ARGS)
+
+peers: .cache/peers.installed
+
+.cache/peers.installed: .venv/.installed .cache/transformers-4.57.6/.installed
+	$(PIP) onnxruntime-genai mobius-onnx matplotlib
+	$(PIP) --upgrade --no-deps --target .cache/optimum optimum-onnx==0.1.0 optimum==2.1.0
+	npm install --silent --ignore-scripts --prefix .cache/node @huggingface/transformers@4.3.2
+	touch $@
+
+interop: peers
+	$(BIN)/pytest --quiet -m interop $(ARGS)
+
+bench: peers
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,55 @@
+"""Whole generation loops on fp32 SmolLM2: ours, onnxruntime-genai's on the builder's graph, and eager's."""
+
+import json
+import time
+
+import onnxruntime_genai as genai
+import torch
+import transformers
+
+import exportkit
+from benchmarks.peers import checkpoint, exported
+from benchmarks.support import THREADS, in_turns, ours, summary
+from exportkit.bench import timed
+
+PROMPT, NEW = 32, 64
+
+
+def genai_model():
+    config = genai.Config(str(exported("builder")))
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
+    return genai.Model(config)
+
+
+def genai_generate(model, ids):
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(max_length=PROMPT + NEW, min_length=PROMPT + NEW, do_sample=False)
+    generator = genai.Generator(model, parameters)
+    generator.append_tokens(ids[0].tolist())
+    while not generator.is_done():
+        generator.generate_next_token()
+
+
+def seconds(function, *arguments):
+    def timing():
+        time.sleep(0.2)  # lets the last side's threads stop spinning
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start
+
+    return timing
+
+
+def run():
+    torch.set_num_threads(THREADS)
+    lm, ids = exportkit.load(ours(), threads=THREADS), torch.arange(100, 1108)[None]
+    eager = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(), dtype=torch.float32)
+    sides = {
+        "exportkit": seconds(timed, lm, ids[:, :PROMPT], NEW),
+        "onnxruntime-genai": seconds(genai_generate, genai_model(), ids[:, :PROMPT]),
+        "eager": seconds(timed, eager, ids[:, :PROMPT], NEW),
+    }
+    times = {name: each[1:] for name, each in in_turns(sides, 8).items()}
+    prefix = lm(ids[:, :1000]).cache
+    first = {"prefix reused": lambda: timed(lm, ids, 1, prefix).first, "whole prompt": lambda: timed(lm, ids, 1).first}
+    return {"generate": summary(times, "exportkit"), "first token": summary(in_turns(first, 3), "prefix reused")}

@@ -1,0 +1,97 @@
+"""Timing in turns, so that a noisy machine treats every side alike."""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.peers import CACHE, checkpoint
+
+THREADS = 2
+EXPORT = [sys.executable, "-m", "exportkit", "export"]
+
+
+def in_turns(sides, rounds):
+    """For each side, the seconds that its function returned in each round. The order alternates."""
+    found = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            found[name].append(sides[name]())
+    return found
+
+
+def summary(seconds, base):
+    """Each side's median, and the median of its ratios to `base` within a round."""
+    return {
+        name: {
+            "seconds": statistics.median(times),
+            "ratio": statistics.median(each / other for each, other in zip(times, seconds[base], strict=True)),
+        }
+        for name, times in seconds.items()
+    }
+
+
+def measured(command, env=None):
+    """The seconds and the peak resident bytes of a whole process."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        errors = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed:\n{errors.decode()[-2000:]}")
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@functools.cache
+def ours(*options):
+    """A fresh export of SmolLM2 with these options."""
+    folder = CACHE / "ours" / "".join(["smollm2", *options])
+    measured([*EXPORT, checkpoint(), "-o", folder, "--no-check", "--force", *options])
+    return folder
+
+
+def graph_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("model.onnx*"))
+
+
+class Loop:
+    """The same plain onnxruntime loop for any SmolLM2 graph, with one buffer as past and present."""
+
+    def __init__(self, folder, capacity=2304):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+        self.session = onnxruntime.InferenceSession(str(next(folder.rglob("model.onnx"))), options)
+        self.names = [each.name for each in self.session.get_inputs()]
+        self.binding, self.buffers = self.session.io_binding(), []
+        self.binding.bind_output("logits")
+        for name in (name for name in self.names if name.startswith("past")):
+            self.buffers.append(onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((1, 3, capacity, 64), np.float32)))
+            self.binding.bind_ortvalue_input(name, self.buffers[-1])
+            self.binding.bind_ortvalue_output(name.replace("past_key_values", "present"), self.buffers[-1])
+
+    def run(self, ids, past=0):
+        total = past + ids.shape[1]
+        feed = {"input_ids": ids, "attention_mask": np.ones((1, total)), "position_ids": np.arange(past, total)[None]}
+        for name in feed.keys() & self.names:
+            self.binding.bind_cpu_input(name, feed[name].astype(np.int64))
+        self.binding.bind_output("logits")
+        self.session.run_with_iobinding(self.binding)
+
+    def logits(self, ids):
+        self.run(ids)
+        return self.binding.get_outputs()[0].numpy()
+
+    def seconds(self, new, past, steps=1):
+        """The median time of a step."""
+        time.sleep(0.05)  # lets the last side's threads stop spinning
+        times = []
+        for step in range(steps):
+            start = time.perf_counter()
+            self.run(np.arange(100, 100 + new)[None], past + step)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
