@@ -22,7 +22,8 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=tor
 ids = torch.arange(10, 20).view(2, 5)
 mask = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 1, 1, 1]])
 config = OnnxConfig(dynamic=True, ort_fusions="cpu")
-OnnxExporter().export_for_generation(model, {"input_ids": ids, "attention_mask": mask}, config).save_pretrained(sys.argv[2])
+exported = OnnxExporter().export_for_generation(model, {"input_ids": ids, "attention_mask": mask}, config)
+exported.save_pretrained(sys.argv[2])
 """
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from exportkit import compat, progress
-from exportkit.cache.probe import probe
 from exportkit.errors import ParityError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
@@ -21,6 +20,7 @@ from exportkit.manifest import FORMAT_VERSION, Digest, GraphFacts, Manifest
 from exportkit.options import GraphOptions
 from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.quality import Expected, score
+from exportkit.probe import probe
 from exportkit.quantize import half, text
 from exportkit.quantize.allocation import FULL, Allocation
 from exportkit.quantize.calibrate import Calibration

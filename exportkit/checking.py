@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from exportkit import progress
-from exportkit.cache.probe import Probe, probe
 from exportkit.errors import InputError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
@@ -19,6 +18,7 @@ from exportkit.parity.check import Subject, run_scenarios
 from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.quality import ANSWER, measure
 from exportkit.parity.scenarios import Scenario, scenarios_for
+from exportkit.probe import Probe, probe
 from exportkit.report import Report
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.folder import open_folder

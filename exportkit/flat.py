@@ -9,10 +9,10 @@ import torch
 
 from exportkit import compat
 from exportkit.cache.layout import State, state_of
-from exportkit.cache.probe import Probe, call, probe
 from exportkit.errors import InputError
 from exportkit.options import GraphOptions, Logits
 from exportkit.patching.engine import patched
+from exportkit.probe import Probe, call, probe
 from exportkit.spec import Slot
 
 Tensor = torch.Tensor

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from exportkit.building import build
-from exportkit.cache.probe import probe
 from exportkit.flat import FlatDecoder
 from exportkit.loading.source import Source
 from exportkit.options import GraphOptions
+from exportkit.probe import probe
 from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner

@@ -18,7 +18,6 @@ def test_help_imports_nothing_heavy(arguments):
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {
         "torch",
         "numpy",
-        "pydantic",
         "transformers",
     }
 

@@ -6,7 +6,7 @@ import torch
 from helpers import assert_all_passed, assert_close, operators, tokens
 
 import exportkit
-from exportkit.cache.probe import probe
+from exportkit.probe import probe
 from exportkit.tracing.twins import find_twins
 from models import table
 from models.tiny import tiny_config, tiny_model, types
@@ -40,9 +40,7 @@ def test_a_hybrid_with_experts_in_standard_onnx(out):
 
 
 def test_a_scan_in_a_pt2_program(out):
-    assert_all_passed(
-        exportkit.export(tiny_model("mamba2", num_hidden_layers=1, layer_types=None), out, format="pt2").report
-    )
+    assert_all_passed(exportkit.export(tiny_model("mamba2", num_hidden_layers=1), out, format="pt2").report)
 
 
 def test_a_scan_is_right_at_any_length(exported):

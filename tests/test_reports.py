@@ -100,7 +100,8 @@ def test_the_plugin_gives_one_test_for_each_scenario(folder, checkpoint, tmp_pat
 
 def test_the_plugin_costs_other_projects_nothing(tmp_path):
     (tmp_path / "test_it.py").write_text(
-        "import sys\ndef test_it():\n    ours = sorted(name for name in sys.modules if name.startswith(('exportkit', 'torch')))\n"
+        "import sys\ndef test_it():\n"
+        "    ours = sorted(name for name in sys.modules if name.startswith(('exportkit', 'torch')))\n"
         "    assert ours == ['exportkit', 'exportkit.errors', 'exportkit.pytest_plugin']\n"
     )
     assert subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path).returncode == 0

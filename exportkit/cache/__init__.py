@@ -1,1 +1,1 @@
-"""Caches as flat tensors: finding their state, refilling them, and a traceable one."""
+"""Caches as flat tensors: listing their state, refilling them, and a traceable one."""

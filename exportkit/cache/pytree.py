@@ -80,7 +80,9 @@ def _flatten(cache: Any) -> tuple[list[Any], str]:
 
 
 def _flatten_with_keys(cache: Any) -> tuple[list[tuple[Any, Any]], str]:
-    keyed = [(pytree.MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)]
+    keyed: list[tuple[Any, Any]] = [
+        (pytree.MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)
+    ]
     return keyed, json.dumps(_describe(cache))
 
 

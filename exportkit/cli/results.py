@@ -74,9 +74,8 @@ def show_speeds(found: Comparison) -> None:
     ]
     show_table(("", "export", "eager", "speed-up"), lines)
     if found.reused:
-        print(
-            f"With the prompt's cache reused, the first token takes {found.reused * 1e3:.0f} ms: {ours.first / found.reused:.1f}x sooner."
-        )
+        sooner = f"{found.reused * 1e3:.0f} ms, {ours.first / found.reused:.1f}x sooner"
+        print(f"With the prompt's cache reused, the first token takes {sooner}.")
     work = found.workload
     print(
         f"Medians of {work.rounds} turns each: {work.prompt_tokens} prompt tokens, {work.new_tokens} new ones, greedy."

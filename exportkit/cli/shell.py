@@ -24,6 +24,10 @@ INTERRUPTED = 130
 
 def prepare_streams() -> None:
     """Text that the locale can't spell is escaped, not fatal."""
+    if sys.getfilesystemencoding() == "ascii" and not sys.flags.utf8_mode:  # never so on Windows
+        # The libraries can't open a path that this locale can't spell.
+        os.environ.setdefault("PYTHONIOENCODING", "ascii")
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", "-m", "exportkit", *sys.argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import transformers
@@ -20,8 +19,6 @@ def stream(model: Any, folder: str, prompt: str, chat: bool, max_new_tokens: int
         )
     if not prompt:
         raise InputError("The prompt is empty. Give some text to continue.")
-    if any("\udc80" <= character <= "\udcff" for character in prompt):  # bytes that an ASCII locale could not decode
-        prompt = os.fsencode(prompt).decode("utf-8", "replace")
     if chat:
         if not tokenizer.chat_template:
             raise InputError(f"The tokenizer in {folder} has no chat template. Drop --chat.")

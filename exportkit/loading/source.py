@@ -118,7 +118,7 @@ class CheckpointSource(Source):
                 f"files hold {size:,} bytes. Download it again, or correct config.json."
             )
         self.generation_config = self._generation_config()
-        self.origin = Origin(checkpoint.name, checkpoint.revision, adapter and adapter.name)
+        self.origin = Origin(checkpoint.name, checkpoint.revision, adapter.name if adapter else None)
         has_tokenizer = adapter and (adapter.folder / "tokenizer_config.json").is_file()
         self.tokenizer_folder = (adapter if adapter and has_tokenizer else checkpoint).folder
         names = {"BF16": "bf16", "F16": "fp16"}
@@ -165,7 +165,7 @@ class CheckpointSource(Source):
         return model.requires_grad_(False).eval()
 
     def _adapted(self) -> Any:
-        model = self._load(self._stored and {key: tensor.load() for key, tensor in self._stored.items()})
+        model = self._load({key: tensor.load() for key, tensor in self._stored.items()} if self._stored else None)
         return _with_adapter(model, self._adapter) if self._adapter else model
 
     def eager(self) -> Any:

@@ -154,7 +154,7 @@ class Emitter:
         if kind in _ARITHMETIC:
             return reduce(lambda a, b: self.math(_ARITHMETIC[kind], a, b, dtype=dtype), parts)
         if kind in ("FloorDiv", "CleanDiv"):
-            return self.floor_divide(*parts)
+            return self.floor_divide(parts[0], parts[1])
         if kind in ("Pow", "PowByNatural", "FloatPow"):
             return self.math("Pow", *parts, dtype=dtype)
         if kind in ("IntTrueDiv", "FloatTrueDiv"):

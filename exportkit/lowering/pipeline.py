@@ -32,7 +32,7 @@ def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
             raise
         except Exception as error:
             raise ExportError(
-                f"The {getattr(each, 'func', each).__name__} pass failed ({brief(error)}). This is a fault in exportkit: "
-                "please report it, and try --target portable or --format pt2 meanwhile."
+                f"The {getattr(each, 'func', each).__name__} pass failed ({brief(error)}). "
+                "This is a fault in exportkit: please report it, and try --target portable or --format pt2 meanwhile."
             ) from error
     graph.tidy()

@@ -104,7 +104,7 @@ class _Translator:
 
     def _call(self, node: Node, env: dict[Node, Any]) -> Any:
         traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
-        args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)  # type: ignore[misc]
+        args: Any = map_arg(node.args, env.__getitem__)
         if name.startswith(_ASSERTIONS):
             return None
         if node.target is operator.getitem:
@@ -124,7 +124,7 @@ class _Translator:
             return self._marked(node, env, *args)
         if not isinstance(node.target, torch._ops.OpOverload):
             raise ExportError(f"The model uses {name}, which exportkit can't translate to ONNX. Try --format pt2.")
-        return self._operator(node, env, args, kwargs)
+        return self._operator(node, env, args, map_arg(node.kwargs, env.__getitem__))
 
     def _operator(self, node: Node, env: dict[Node, Any], args: Any, kwargs: Any) -> Any:
         traced, target = node.meta["val"], node.target

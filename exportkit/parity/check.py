@@ -110,7 +110,10 @@ class _Case:
         if not 0 < shown <= len(expected) or not any(each.shape == expected[0].shape for each in values):
             return divergence
         alike = min(divergence.error, self.tolerance.limit) / 10
-        for layer in range(max((slot.layer for slot in self.spec.slots if slot.layer < shown), default=0), shown):
+        found = self.evidence.steps[index].differences
+        slots = [slot for slot in self.spec.slots if slot.present in found and slot.layer < shown]
+        sound = {slot.layer for slot in slots} - {slot.layer for slot in slots if found[slot.present].error > alike}
+        for layer in range(max(sound, default=0), shown):
             if all(difference(each, expected[layer]).error > alike for each in values):
                 return replace(divergence, layer=layer)
         return divergence

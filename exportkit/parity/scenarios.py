@@ -81,7 +81,8 @@ def _from_prompt(ids: Tensor) -> Iterator[Step]:
 def scenarios_for(
     spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = (), draw: int = 0
 ) -> list[Scenario]:
-    plans, excuses = dict(_PLANS), {}
+    plans = dict(_PLANS)
+    excuses: dict[str, str] = {}
     for name, size in spec.thresholds.items():
         if spec.limit and size + 4 > spec.limit:
             continue  # no sequence can cross it

@@ -54,7 +54,8 @@ def _stored(graph: Graph, calibration: Calibration, weights: tuple[Value, ...]) 
     ]
 
 
-def _dequantized(codes: Value, scales: Value, width: int, g: Emitter, indices: Value) -> Value:
+def _dequantized(stored: list[Value], width: int, g: Emitter, indices: Value) -> Value:
+    codes, scales = stored
     centred = g.math("Sub", g.op("Gather", codes, indices, axis=0), 128, dtype=FLOAT)
     scale = g.op("Unsqueeze", g.op("Gather", scales, indices, axis=0), g.const([-1]))
     blocks = g.op("Mul", centred, scale)
@@ -77,4 +78,4 @@ def store_in_blocks(graph: Graph, calibration: Calibration) -> None:
             graph.replace(node.outputs[0], product)
     for weight in list(graph.g.graph.initializers.values()):
         if weight.meta.get("is_table") and weight.meta.get("storage") == 8:
-            replace_lookups(graph, weight, partial(_dequantized, *stored((weight,)), dims(weight)[-1]))
+            replace_lookups(graph, weight, partial(_dequantized, stored((weight,)), dims(weight)[-1]))

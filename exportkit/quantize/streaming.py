@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from exportkit.cache.probe import call
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.patching.engine import unpatched
+from exportkit.probe import call
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
@@ -52,7 +52,7 @@ class _Product(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Any:
         matrix, on_gradient = context.facts
         if on_gradient:
             on_gradient(matrix, gradient)

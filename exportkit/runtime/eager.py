@@ -12,9 +12,9 @@ import torch
 
 from exportkit import compat
 from exportkit.cache.layout import state_of
-from exportkit.cache.probe import Probe, call, decoder_layers
 from exportkit.loading.live import eager_copy
 from exportkit.patching.engine import unpatched
+from exportkit.probe import Probe, call, decoder_layers
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 from exportkit.spec import ROPE_SWITCH
 

@@ -43,7 +43,8 @@ def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Te
     for extreme in map(int, ids.aminmax()):
         if not 0 <= extreme < spec.token_count:
             raise InputError(
-                f"Token id {extreme} is outside the vocabulary, 0 to {spec.token_count - 1}. Use the model's own tokenizer."
+                f"Token id {extreme} is outside the vocabulary, 0 to {spec.token_count - 1}. "
+                "Use the model's own tokenizer."
             )
     return ids.long()
 

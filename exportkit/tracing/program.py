@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from exportkit.cache.layout import State
-from exportkit.cache.probe import Probe
 from exportkit.errors import ExportkitError
 from exportkit.flat import FlatDecoder
 from exportkit.options import GraphOptions
 from exportkit.patching.engine import patched
 from exportkit.patching.scan import as_one_operator
+from exportkit.probe import Probe
 from exportkit.spec import DecoderSpec, Slot
 from exportkit.tracing import markers
 from exportkit.tracing.failure import explained

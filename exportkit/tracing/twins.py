@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from exportkit.cache.layout import state_of
-from exportkit.cache.probe import Probe, call, decoder_layers
 from exportkit.compat import returned_cache
 from exportkit.flat import FlatDecoder
 from exportkit.patching.engine import patched
+from exportkit.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers
 from exportkit.tracing.recording import Recorder, first_tensor
 

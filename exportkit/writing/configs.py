@@ -78,7 +78,7 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None
             tokens["eos_token_id"][0] if isinstance(tokens["eos_token_id"], list) else tokens["eos_token_id"]
         )
     sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-    decoder = {
+    decoder: dict[str, Any] = {
         "filename": ONNX_GRAPH,
         "session_options": {"provider_options": []},
         "hidden_size": spec.embedding_size,

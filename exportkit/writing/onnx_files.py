@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import Value, dims
+from exportkit.lowering.emitter import Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
 from exportkit.manifest import ONNX_DATA, ONNX_GRAPH, ONNX_LOOKUP
 
@@ -22,8 +23,7 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
         shape = dims(value)
         if value.producer() is None or value in outputs.values():
             node = ir.node("Identity", [value], name=graph.g.name("Identity"), graph=graph.g.graph)
-            node.outputs[0].dtype = value.dtype
-            value = node.outputs[0]
+            value = typed(node.outputs[0], value.dtype, shape)
         value.name = name
         value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in shape])
         outputs[name] = value
@@ -62,11 +62,11 @@ def write_onnx(graph: Graph, folder: Path) -> None:
     weights = {value: None for model in models.values() for value in model.graph.initializers.values()}
     with (folder / ONNX_DATA).open("wb") as file:
         for value in weights:
-            tensor = value.const_value
+            tensor: Any = value.const_value
             if tensor is not None and tensor.nbytes > _INLINE:
                 file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes > 16 * _ALIGNMENT else 64)))
                 place = (Path(ONNX_DATA).name, file.tell(), tensor.nbytes)
-                tensor.tofile(file) if hasattr(tensor, "chunks") else file.write(tensor.tobytes())
+                tensor.tofile(file)
                 value.const_value = ir.ExternalTensor(
                     *place, tensor.dtype, shape=ir.Shape(tensor.shape), name=str(value.name)
                 )

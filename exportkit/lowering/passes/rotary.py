@@ -6,6 +6,7 @@ switch and padding is right, and no table limits the length.
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -54,30 +55,39 @@ def _half_table(g: Emitter, table: Value, interleaved: bool) -> Value | None:
     return g.slice(table, -1, 0, first.shape[-1], 1 + interleaved) if np.array_equal(first, second) else None
 
 
+def _turned(value: Value) -> tuple[Value, bool] | None:
+    """x, and whether it is interleaved, if `value` is (-x2, x1)."""
+    found = _two_parts(value)
+    negated = made_by(found[0][0], "Neg") if found else None
+    x = _source_of(found[0][1], negated.inputs[0], found[1]) if found and negated else None
+    return (x, found[1]) if found and x is not None else None
+
+
 def _by_rotate_half(g: Emitter, result: Value) -> _Rotation | None:
     """x * cos + (-x2, x1) * sin"""
-    for straight, turned in operands(result, "Add"):
-        for rotated, sin in operands(turned, "Mul"):
-            found = _two_parts(rotated)
-            negated = found and made_by(found[0][0], "Neg")
-            x = found and negated and _source_of(found[0][1], negated.inputs[0], found[1])
-            for cos in (cos for source, cos in operands(straight, "Mul") if found and source is x):
-                halves = [_half_table(g, table, found[1]) for table in (cos, sin)]  # type: ignore[index]
-                if all(half is not None for half in halves):
-                    return _Rotation(x, *halves, found[1])  # type: ignore[arg-type,index,call-arg]
+    for straight, across in operands(result, "Add"):
+        for rotated, sin in operands(across, "Mul"):
+            if found := _turned(rotated):
+                x, interleaved = found
+                for cos in (other for source, other in operands(straight, "Mul") if source is x):
+                    half_cos, half_sin = (_half_table(g, table, interleaved) for table in (cos, sin))
+                    if half_cos is not None and half_sin is not None:
+                        return _Rotation(x, half_cos, half_sin, interleaved)
     return None
 
 
 def _by_halves(result: Value) -> _Rotation | None:
     """(x1 * cos - x2 * sin, x2 * cos + x1 * sin)"""
-    (first, second), interleaved = _two_parts(result) or ([None, None], False)
-    terms = {frozenset(operands(term, "Mul")[:1] and operands(term, "Mul")[0]) for term, _ in operands(second, "Add")}
+    found = _two_parts(result)
+    if found is None:
+        return None
+    (first, second), interleaved = found
+    terms = {frozenset(pair) for term, _ in operands(second, "Add") for pair in operands(term, "Mul")}
     for left, right in operands(first, "Sub"):
-        for x1, cos in operands(left, "Mul"):
-            for x2, sin in operands(right, "Mul"):
-                x = _source_of(x1, x2, interleaved)
-                if x is not None and terms == {frozenset((x2, cos)), frozenset((x1, sin))}:
-                    return _Rotation(x, cos, sin, interleaved)
+        for (x1, cos), (x2, sin) in itertools.product(operands(left, "Mul"), operands(right, "Mul")):
+            x = _source_of(x1, x2, interleaved)
+            if x is not None and terms == {frozenset((x2, cos)), frozenset((x1, sin))}:
+                return _Rotation(x, cos, sin, interleaved)
     return None
 
 
@@ -88,7 +98,7 @@ def _emit(g: Emitter, rotation: _Rotation) -> Value | None:
         return None
     half = shape[3] // 2
     per_token = (B, 1, S, half) if heads_first else (B, S, 1, half)
-    if any(dims(table) not in (per_token, (1, *per_token[1:])) for table in rotation[1:3]):  # type: ignore[arg-type]
+    if any(dims(table) not in (per_token, (1, *per_token[1:])) for table in (rotation.cos, rotation.sin)):
         return None
     x = g.swap(rotation.x, 1, 2) if heads_first else rotation.x
     cos, sin = (g.reshape(g.expand(table, per_token), (B * S, half)) for table in (rotation.cos, rotation.sin))
