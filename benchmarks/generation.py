@@ -49,7 +49,7 @@ def run():
         "onnxruntime-genai": seconds(genai_generate, genai_model(), ids[:, :PROMPT]),
         "eager": seconds(timed, eager, ids[:, :PROMPT], NEW),
     }
-    times = {name: each[1:] for name, each in in_turns(sides, 8).items()}
+    times = {name: each[1:] for name, each in in_turns(sides, 6).items()}
     prefix = lm(ids[:, :1000]).cache
     first = {"prefix reused": lambda: timed(lm, ids, 1, prefix).first, "whole prompt": lambda: timed(lm, ids, 1).first}
     return {"generate": summary(times, "exportkit"), "first token": summary(in_turns(first, 3), "prefix reused")}

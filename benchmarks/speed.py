@@ -2,8 +2,12 @@
 
 from functools import partial
 
+import torch
+
+import exportkit
 from benchmarks.peers import exported
-from benchmarks.support import Loop, graph_bytes, in_turns, ours, summary
+from benchmarks.support import THREADS, Loop, graph_bytes, in_turns, ours, summary
+from exportkit.bench import timed
 
 
 def run():
@@ -13,13 +17,12 @@ def run():
     for loop in loops.values():
         loop.seconds(2048, 0)
     for past in (128, 2048):
-        sides = {name: partial(loop.seconds, 1, past, steps=8) for name, loop in loops.items()}
-        results[f"decode after {past}"] = summary(in_turns(sides, 21), "builder")
+        sides = {name: partial(loop.seconds, 1, past, steps=4) for name, loop in loops.items()}
+        results[f"decode after {past}"] = summary(in_turns(sides, 31), "builder")
     del loops["exportkit"]
-    loops |= {
-        "exportkit --logits last": Loop(ours("--logits", "last")),
-        "builder, last token": Loop(exported("builder-last")),
-    }
-    seconds = in_turns({name: partial(loop.seconds, 2048, 0) for name, loop in loops.items()}, 4)
-    results["first of 2048"] = summary({name: times[1:] for name, times in seconds.items()}, "builder")
+    loops |= {"builder, last token": Loop(exported("builder-last"))}
+    sides = {name: partial(loop.seconds, 2048, 0) for name, loop in loops.items()}
+    lm = exportkit.load(ours("--logits", "last"), threads=THREADS)  # feeds the same graph in chunks
+    sides["exportkit --logits last"] = lambda: timed(lm, torch.arange(100, 2148)[None], 1).first
+    results["first of 2048"] = summary(in_turns(sides, 3), "builder")
     return results

@@ -80,7 +80,10 @@ def export(
         if check:
             from exportkit.checking import Checker
 
-            report = Checker(source, folder, CheckOptions()).of_export(manifest)
+            try:
+                report = Checker(source, folder, CheckOptions()).of_export(manifest)
+            except InputError as error:  # the input to this check is our own graph
+                raise ExportError(f"The graph can't be checked. {error}") from error
             report.graph = str(destination)
             add_replays(report, source.origin.source, how, unpublished=options)
             _require_passed(report)

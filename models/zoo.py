@@ -7,6 +7,7 @@ Results are kept in out/zoo under a hash of the code, so an interrupted run goes
 """
 
 import argparse
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -17,12 +18,13 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
 import exportkit
-from exportkit import compat
+from exportkit import building, compat
 from models.table import TARGETS, write_table
 from models.tiny import tiny_model, types
 
@@ -35,7 +37,7 @@ def fingerprint():
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def try_type(model_type, target, seeds=1):
+def try_target(model_type, target, seeds):
     """The verdict on one type. Further seeds check the same export on other tokens."""
     start, model = time.monotonic(), tiny_model(model_type)
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,7 +59,20 @@ def try_type(model_type, target, seeds=1):
     }
 
 
+def try_type(model_type, targets, seeds):
+    """Tracing is most of the cost and is the same for every target, so they share one trace."""
+    trace, traces = building.trace_for_onnx, []
+
+    def trace_once(*arguments):
+        traces.extend([] if traces else [trace(*arguments)])
+        return traces[0]
+
+    with mock.patch.object(building, "trace_for_onnx", trace_once):
+        return {target: try_target(model_type, target, seeds if target == "ort" else 1) for target in targets}
+
+
 def _start_worker():
+    gc.set_threshold(100_000, 50)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
@@ -69,31 +84,31 @@ def main():
     parser.add_argument("-t", "--target", action="append", choices=TARGETS)
     parser.add_argument("--seeds", type=int, default=1, help="seeds to check on the default target")
     arguments = parser.parse_args()
-    store = ROOT / "out" / "zoo" / f"{fingerprint()}-{arguments.seeds}"
+    targets = arguments.target or TARGETS
+    store = ROOT / "out" / "zoo" / "-".join([fingerprint(), str(arguments.seeds), *targets])
     store.mkdir(parents=True, exist_ok=True)
-    cases = [(name, target) for target in arguments.target or TARGETS for name in arguments.types or types()]
-    files = {case: store / f"{'.'.join(case)}.json" for case in cases}
+    files = {name: store / f"{name}.json" for name in arguments.types or types()}
 
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), _start_worker) as pool:
         waiting = {
-            pool.submit(try_type, *case, arguments.seeds if case[1] == "ort" else 1): case
-            for case in cases
-            if not files[case].exists()
+            pool.submit(try_type, name, targets, arguments.seeds): name for name in files if not files[name].exists()
         }
         for done in as_completed(waiting):
-            case = waiting[done]
+            name = waiting[done]
             if done.exception():  # not one of exportkit's own errors, so a fault to fix and no verdict to keep
-                print(*case, "CRASHED", str(done.exception().__cause__ or done.exception())[-700:], flush=True)
+                print(name, "CRASHED", str(done.exception().__cause__ or done.exception())[-700:], flush=True)
                 continue
-            files[case].with_suffix(".part").write_text(json.dumps(done.result()), encoding="utf-8")
-            files[case].with_suffix(".part").replace(files[case])
-            print(*case, *done.result().values(), flush=True)
+            files[name].with_suffix(".part").write_text(json.dumps(done.result()), encoding="utf-8")
+            files[name].with_suffix(".part").replace(files[name])
+            print(name, *(f"{target}: {each['verdict']}." for target, each in done.result().items()), flush=True)
 
     if not all(file.exists() for file in files.values()):
         sys.exit(1)
     if not arguments.types and not arguments.target:
-        results = {case: json.loads(file.read_text(encoding="utf-8")) for case, file in files.items()}
-        write_table(results, arguments.seeds, ROOT / "docs" / "models.md")
+        found = {name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items()}
+        write_table(
+            {(name, t): found[name][t] for name in found for t in targets}, arguments.seeds, ROOT / "docs" / "models.md"
+        )
 
 
 if __name__ == "__main__":

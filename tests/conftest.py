@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -11,6 +12,7 @@ import exportkit
 from models.tiny import tiny_model
 
 torch.set_num_threads(1)
+gc.set_threshold(100_000, 50)  # as the CLI does; tracing is a fifth faster
 
 
 @pytest.fixture(scope="session")

@@ -107,6 +107,7 @@ def test_code_that_differs_while_tracing_is_blamed(out):
     ("branch", "message"),
     [
         (lambda x: x * 2 if x.sum() > 0 else x, r"(?s)layers.1.mlp \(LlamaMLP\), at test_parity.py:\d+.*x.sum\(\) > 0"),
+        (lambda x: x + sum(range(x.shape[1])), r"(?s)layers.1.mlp .*sum\(range.*fixes a batch size or a length"),
         (lambda x: x * 2 if x.shape[1] > 20 else x, r"branches on a size \(sequence_length <= 20\) at test_parity.py"),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx.node import map_arg
 
-from exportkit.errors import ExportError
+from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.lowering import fallback, mutation
 from exportkit.lowering.aten import OPERATORS, Result
@@ -191,4 +191,9 @@ def _listed(argument: Any) -> Any:
 
 
 def translate(trace: Trace, skeleton: Skeleton, options: GraphOptions) -> Graph:
-    return _Translator(trace, skeleton, options).run()
+    try:
+        return _Translator(trace, skeleton, options).run()
+    except ExportkitError:
+        raise
+    except Exception as error:
+        raise ExportError(f"The trace can't be translated to ONNX ({brief(error)}). Try --format pt2.") from error

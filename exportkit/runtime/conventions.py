@@ -84,7 +84,9 @@ class Interface:
                 f"{path} can't be driven. It has {'; '.join(problems)}. Rename them as docs/format.md shows."
             )
         attention = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
-        return cls(path, inputs, outputs, any(not any(node.input[10:11]) for node in attention))
+        return cls(
+            path, inputs, outputs, bool(attention) and not any(name for node in attention for name in node.input[10:11])
+        )
 
 
 def _listed(names: list[str]) -> str:

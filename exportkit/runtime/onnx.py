@@ -18,6 +18,7 @@ class OnnxRunner:
         self._names = [output.name for output in session.get_outputs()]
         by_token = ("logits", "last_hidden_state")
         self._widths = {output.name: output.shape[2] for output in session.get_outputs() if output.name in by_token}
+        self._fixed = [slot for slot in self._slots if not slot.axis]
         self._first = "inputs_embeds" if manifest.options.inputs_embeds else "input_ids"
         self._by_row = manifest.options.target == "web" and "attention" in manifest.graph.fusions
         self.last_only = manifest.options.logits == "last"
@@ -62,7 +63,7 @@ class OnnxRunner:
     def run_in_place(self, feed: Feed, buffers: State, binding: Any) -> Output:
         """One step that appends to the buffers. Its memory holds them, and the new fixed-size states."""
         inputs = self._token_inputs(feed)
-        fixed = [slot for slot in self._slots if not slot.axis]
+        fixed = self._fixed
         inputs |= {slot.past: buffers[slot.key].contiguous().numpy() for slot in fixed}
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)

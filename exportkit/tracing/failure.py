@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import linecache
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import torch
 
@@ -13,23 +16,49 @@ from exportkit.errors import ExportError, brief
 _NOT_THE_MODEL = ("torch.", "exportkit.", "transformers.utils.", "transformers.modeling_layers", "contextlib", "sympy")
 
 
-def explained(error: BaseException, model: torch.nn.Module) -> ExportError:
+class _FixedSize(Exception):
+    """The model turned a batch size or a length into a Python number."""
+
+
+def _place(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> str:
+    """The innermost module of the model among these frames, outermost first, and the last line of its code."""
     names = {id(module): name for name, module in model.named_modules()}
-    place, module = "", ""
+    module, source = "", ""
+    for frame, line in frames:
+        owner = frame.f_locals.get("self")
+        if id(owner) in names:
+            module = f" in {names[id(owner)] or 'the model'} ({type(owner).__name__})"
+        if module and not frame.f_globals.get("__name__", "").startswith(_NOT_THE_MODEL):
+            file = frame.f_code.co_filename
+            source = f", at {Path(file).name}:{line}\n    {linecache.getline(file, line).strip()}"
+    return source and module + source
+
+
+def refuse_fixed_sizes(sizes: Iterable[Any]) -> None:
+    """Make the tracer fail on the line that fixes one of these sizes. By itself it notices only afterwards."""
+    traced = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    if not traced or "_set_replacement" in vars(traced[0].shape_env):
+        return
+    shapes, symbols = traced[0].shape_env, {symbol for node in traced for symbol in node.expr.free_symbols}
+    replace = shapes._set_replacement
+
+    def watched(symbol: Any, value: Any, *reason: Any) -> None:
+        if symbol in symbols and value.is_number:
+            raise _FixedSize
+        replace(symbol, value, *reason)
+
+    shapes._set_replacement = watched
+
+
+def explained(error: BaseException, model: torch.nn.Module) -> ExportError:
+    place = ""
     cause: BaseException | None = error
     while cause is not None and not place:
-        for frame, line in traceback.walk_tb(cause.__traceback__):
-            owner = frame.f_locals.get("self")
-            if id(owner) in names:
-                module = f" in {names[id(owner)] or 'the model'} ({type(owner).__name__})"
-            if module and not frame.f_globals.get("__name__", "").startswith(_NOT_THE_MODEL):
-                file = frame.f_code.co_filename
-                place = f", at {Path(file).name}:{line}\n    {linecache.getline(file, line).strip()}"
-        cause = cause.__cause__ or cause.__context__
+        place, cause = _place(traceback.walk_tb(cause.__traceback__), model), cause.__cause__ or cause.__context__
     if "DataDependent" in type(error).__name__:
         problem = "This line depends on a tensor's values. Rewrite it with tensor operations, such as torch.where."
-    elif "Constraints violated" in str(error) or "specialized" in str(error):
+    elif isinstance(error, _FixedSize) or "Constraints violated" in str(error):
         problem = "The model fixes a batch size or a length, as a Python loop over tokens does. It needs a patch."
     else:
         problem = brief(error)
-    return ExportError(f"Tracing failed{module}{place}\n{problem}")
+    return ExportError(f"Tracing failed{place}\n{problem}")

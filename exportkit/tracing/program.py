@@ -17,7 +17,7 @@ from exportkit.patching.scan import as_one_operator
 from exportkit.probe import Probe
 from exportkit.spec import DecoderSpec, Slot
 from exportkit.tracing import markers
-from exportkit.tracing.failure import explained
+from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.sizes import Sizes
 from exportkit.tracing.twins import Twin, find_twins, standing_in
 
@@ -71,6 +71,7 @@ def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any
 
 
 def _traced(flat: FlatDecoder, spec: DecoderSpec, twins: dict[str, Twin]) -> Trace:
+    flat.register_forward_pre_hook(lambda _, inputs: refuse_fixed_sizes(inputs[2].shape))
     program = export_program(flat, flat.example_inputs(), flat.dynamic_shapes(), flat.model)
     trace = Trace(program, spec, flat._slots, twins)
     trace.spec = replace(spec, max_length=trace.sizes().max_length())

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import Any
 
 from exportkit.lowering.emitter import OURS, dims, typed
 from exportkit.lowering.graph import Graph
 
+_LARGE = 2**21  # bytes; from here on, splitting the result costs more than the extra call
+
 
 def pack_projections(graph: Graph) -> None:
     groups: dict[Any, list[Any]] = defaultdict(list)
     for node in graph.nodes("Linear"):
         x, weight = node.inputs
-        if len(weight.uses()) == 1:  # a shared weight must stay one tensor
+        size = math.prod(dims(weight)) * weight.meta.get("storage", 32) // 8
+        if len(weight.uses()) == 1 and size < _LARGE:  # a shared weight must stay one tensor
             groups[x, node.attributes["transposed"].value, weight.meta.get("storage")].append(node)
     for (x, transposed, _), nodes in groups.items():
         if len(nodes) > 1:
