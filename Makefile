@@ -25,8 +25,12 @@ test: setup
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) transformers==$* $$(grep ^numpy constraints.txt)
 	touch $@
 
+# The pytest plugins of the installed libraries would not find themselves among the older ones.
 test-old: $(OLD:%=.cache/transformers-%/.installed)
-	for version in $(OLD); do PYTHONPATH=$(CURDIR)/.cache/transformers-$$version $(PYTEST) $(CORE) || exit 1; done
+	for version in $(OLD); do \
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.cache/transformers-$$version \
+		$(PYTEST) -p xdist.plugin $(CORE) || exit 1; \
+	done
 
 test-real: setup
 	$(BIN)/pytest --quiet -m real

@@ -57,7 +57,8 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         self._manifest = manifest
         self.config = _config(folder)
         self.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
-        self.generation_config.cache_implementation = None
+        # The cache is always ours, and these settings are final: transformers 4 would derive them again.
+        self.generation_config.cache_implementation, self.generation_config._from_model_config = None, False
         self._runner = open_folder(folder, manifest, settings)
         self._shared = manifest.graph.shares_buffer and settings.names == [CPU]
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
