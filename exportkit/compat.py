@@ -55,6 +55,12 @@ def new_cache(config: Any) -> Any:
     return cache_utils.DynamicCache(config=config) if CACHE_HAS_LAYERS else cache_utils.DynamicCache()
 
 
+def starting_cache(model: torch.nn.Module) -> Any:
+    """None where the model makes its own. Given none, transformers 4.47 falls back to deprecated tuples."""
+    takes_one = CACHE_IS_MODULE and getattr(model, "_supports_cache_class", False)
+    return cache_utils.DynamicCache() if takes_one else None
+
+
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """The RoPE settings of each kind of layer, each with a `rope_type`."""
     settings = getattr(config, "rope_parameters" if IS_V5 else "rope_scaling", None) or {}

@@ -41,6 +41,8 @@ def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
     """One forward pass, with the cache and the inputs that this model's forward takes."""
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         inputs.pop("position_ids", None)
+    if cache is None and inputs.get("use_cache", True):
+        cache = compat.starting_cache(model)
     if cache is not None:
         inputs[compat.cache_argument(model)] = cache
     return model(**{"use_cache": True, "return_dict": True, **inputs})
