@@ -39,7 +39,7 @@ def play(runner: Runner, scenario: Scenario) -> Iterator[Output]:
 def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Output]) -> str:
     """Compare the cached steps with one pass over the whole sequence, and a left-padded row with its solo run."""
     steps = scenario.steps
-    if int(steps[-1].feed.positions.max()) >= eager.found.spec.thresholds.get(ROPE_SWITCH, 2**62):
+    if steps[-1].feed.passes(eager.found.spec.thresholds.get(ROPE_SWITCH)):
         return ""  # past the switch, cached keys keep their old rotation by design
     if len(steps) == 1 and steps[0].feed.mask.all():
         return ""

@@ -121,8 +121,7 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
 
     def _cuts(self, feed: Feed, keep: int) -> list[int]:
         length = feed.tokens.shape[1]
-        switch = self._manifest.spec.thresholds.get(ROPE_SWITCH)
-        whole = switch is not None and int(feed.positions.max()) >= switch  # frequencies follow a call's last position
+        whole = feed.passes(self._manifest.spec.thresholds.get(ROPE_SWITCH))  # frequencies follow a call's last token
         cuts = {0, length, *(() if whole else range(0, length, CHUNK))}
         if self._runner.last_only:  # such a graph gives several tokens' logits only one at a time
             cuts |= set(range(max(length - keep + 1, 1), length))

@@ -33,6 +33,10 @@ class Feed:
         """Which of the new tokens are no padding."""
         return self.mask[:, self.past :] != 0
 
+    def passes(self, switch: int | None) -> bool:
+        """Whether a RoPE switch lies behind the last token. Some models count positions, and some count padding too."""
+        return switch is not None and max(self.mask.shape[1], int(self.positions.max()) + 1) > switch
+
     def part(self, start: int, end: int) -> Feed:
         """Some of the new tokens, to be run after those before them."""
         return Feed(self.tokens[:, start:end], self.mask[:, : self.past + end], self.positions[:, start:end])

@@ -28,7 +28,7 @@ def _place(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> s
         owner = frame.f_locals.get("self")
         if id(owner) in names:
             module = f" in {names[id(owner)] or 'the model'} ({type(owner).__name__})"
-        if module and not frame.f_globals.get("__name__", "").startswith(_NOT_THE_MODEL):
+        if module and not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_THE_MODEL):
             file = frame.f_code.co_filename
             source = f", at {Path(file).name}:{line}\n    {linecache.getline(file, line).strip()}"
     return source and module + source

@@ -71,7 +71,7 @@ def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any
 
 
 def _traced(flat: FlatDecoder, spec: DecoderSpec, twins: dict[str, Twin]) -> Trace:
-    flat.register_forward_pre_hook(lambda _, inputs: refuse_fixed_sizes(inputs[2].shape))
+    flat.register_forward_pre_hook(lambda _, inputs: refuse_fixed_sizes(size for each in inputs for size in each.shape))
     program = export_program(flat, flat.example_inputs(), flat.dynamic_shapes(), flat.model)
     trace = Trace(program, spec, flat._slots, twins)
     trace.spec = replace(spec, max_length=trace.sizes().max_length())
