@@ -52,7 +52,11 @@ peers: .cache/peers.installed
 	npm install --silent --ignore-scripts --prefix .cache/node @huggingface/transformers@4.3.2
 	touch $@
 
-interop: peers
+.cache/onnxruntime-%/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) onnxruntime==$*.0 numpy==1.26.4
+	touch $@
+
+interop: peers .cache/onnxruntime-1.18/.installed .cache/onnxruntime-1.23/.installed
 	$(BIN)/pytest --quiet -m interop $(ARGS)
 
 bench: peers
