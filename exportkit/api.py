@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,19 @@ from typing import TYPE_CHECKING, Any
 from exportkit import progress
 from exportkit.errors import ExportError, InputError, ParityError
 from exportkit.manifest import MANIFEST, PARITY, Manifest, Origin
-from exportkit.options import CheckOptions, Dtype, Format, GraphOptions, Logits, PathLike, Quantize, Target, as_path
+from exportkit.options import (
+    CheckOptions,
+    Dtype,
+    Format,
+    GraphOptions,
+    Logits,
+    PathLike,
+    Quantize,
+    Target,
+    as_path,
+    as_texts,
+    require_flags,
+)
 from exportkit.prompts import read_prompts
 from exportkit.replay import add_replays
 from exportkit.report import Report
@@ -34,11 +47,17 @@ class Exported:
     report: Report | None  # None with check=False
 
 
-def _open(model: ModelLike, **how: Any) -> Source:
+@contextmanager
+def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
     progress.step("Loading the model")
     from exportkit.loading.source import open_source
+    from exportkit.modes import plain_torch
 
-    return open_source(model, **how)
+    with plain_torch():
+        source = open_source(model, **how)
+        if check:
+            require_memory_for_check(source.parameter_count)
+        yield source
 
 
 def export(
@@ -64,16 +83,14 @@ def export(
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
     options = GraphOptions(format, target, dtype, quantize, max_kl, logits, inputs_embeds, hidden_states)
+    require_flags(trust_remote_code=trust_remote_code, check=check, force=force)
     destination = as_path(output)
     for given in (model, adapter):
         if isinstance(given, str | os.PathLike) and as_path(given).exists():
             if as_path(given).resolve().is_relative_to(destination.resolve()):
                 raise InputError(f"{destination} holds the source model. Choose another folder for the export.")
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
-    with publishing(destination, force) as folder:
-        source = _open(model, **how)
-        if check:
-            require_memory_for_check(source.parameter_count)
+    with publishing(destination, force) as folder, _opened(model, check, **how) as source:
         from exportkit.building import build
 
         manifest, report = build(source, options, folder), None
@@ -81,7 +98,7 @@ def export(
             from exportkit.checking import Checker
 
             try:
-                report = Checker(source, folder, CheckOptions()).of_export(manifest)
+                report = Checker(source, folder, CheckOptions()).of_export(manifest, fresh=True)
             except InputError as error:  # the input to this check is our own graph
                 raise ExportError(f"The graph can't be checked. {error}") from error
             report.graph = str(destination)
@@ -102,10 +119,6 @@ def _require_passed(report: Report) -> None:
         raise ParityError(f"The check {report.verdict}. Nothing was published.{first}", report)
 
 
-def _names(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
 def check(
     path: PathLike,
     model: ModelLike | None = None,
@@ -123,12 +136,17 @@ def check(
 
     `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves.
     """
+    require_flags(trust_remote_code=trust_remote_code, thorough=thorough)
     graph = as_path(path)
     if not graph.exists():
         raise InputError(f"{graph} does not exist. Pass an exported folder or an .onnx file.")
+    if graph.is_dir() and not any(any(graph.glob(name)) for name in (MANIFEST, "*.onnx", "onnx/*.onnx")):
+        raise InputError(
+            f"{graph} holds no {MANIFEST} and no .onnx file. Pass an export; a checkpoint goes in --model."
+        )
     file = as_path(prompts) if isinstance(prompts, str | os.PathLike) else None
-    texts = read_prompts(file) if file else tuple(prompts or ())  # type: ignore[arg-type]
-    options = CheckOptions(_names(scenarios), _names(skip), thorough, texts, seed)
+    texts = read_prompts(file) if file else as_texts("prompts", prompts or ())  # type: ignore[arg-type]
+    options = CheckOptions(as_texts("scenarios", scenarios), as_texts("skip", skip), thorough, texts, seed)
     graph = _export_around(graph) or graph
     manifest = Manifest.read(graph) if (graph / MANIFEST).is_file() else None
     if manifest:
@@ -139,12 +157,11 @@ def check(
             raise InputError(f"{graph} does not say which model it came from. Name it with --model.")
         model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.adapter
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
-    source = _open(model, **how)
-    require_memory_for_check(source.parameter_count)
-    from exportkit.checking import Checker
+    with _opened(model, True, **how) as source:
+        from exportkit.checking import Checker
 
-    checker = Checker(source, graph, options)
-    report = checker.of_export(manifest) if manifest else checker.of_other_graph()
+        checker = Checker(source, graph, options)
+        report = checker.of_export(manifest, fresh=False) if manifest else checker.of_other_graph()
     add_replays(
         report,
         source.origin.source,

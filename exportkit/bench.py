@@ -19,6 +19,7 @@ from exportkit.options import as_path
 from exportkit.runtime.threads import torch_threads
 
 _QUESTION = 8  # tokens after the reused part of a prompt
+_PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None, "stop_strings": None}
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ def timed(model: Any, ids: torch.Tensor, new_tokens: int, prefix: Any = None) ->
     """One greedy `generate`. Copying the `prefix` cache counts towards the first token."""
     clock = _Clock()
     cache = {} if prefix is None else {"past_key_values": copy.deepcopy(prefix)}
-    settings = {"max_new_tokens": new_tokens, "do_sample": False, "num_beams": 1, "eos_token_id": None}
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings, **cache)
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=new_tokens, **_PLAIN, **cache
+    )
     start, first, last = clock.times[0], clock.times[1], clock.times[-1]
     return Speed(first - start, (len(clock.times) - 2) / max(last - first, 1e-9))
 
@@ -78,6 +80,8 @@ def eager_beside(folder: str, model: str | None, trust_remote_code: bool) -> Any
 
 
 def compare(exported: Any, eager: Any, work: Workload) -> Comparison:
+    if (limit := exported._manifest.spec.limit) and work.prompt_tokens + work.new_tokens > limit:
+        raise InputError(f"This model can represent {limit} tokens. Lower --prompt-tokens or --new-tokens.")
     count = min(eager.get_input_embeddings().weight.shape[0], 1000)
     ids = torch.randint(count, (1, work.prompt_tokens), generator=torch.Generator().manual_seed(0))
     prefix = exported(ids[:, :-_QUESTION]).cache if work.prompt_tokens > _QUESTION else None

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from exportkit import progress
-from exportkit.errors import InputError
+from exportkit.errors import ExportkitError, InputError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.manifest import Manifest
-from exportkit.options import CheckOptions
+from exportkit.options import CheckOptions, GraphOptions
 from exportkit.parity.blame import blame_stages
 from exportkit.parity.check import Subject, run_scenarios
 from exportkit.parity.compare import TOLERANCE
@@ -100,7 +101,38 @@ class Checker:
             report.prompts = measure(self._eager, deployed, texts)
         return report
 
-    def of_export(self, manifest: Manifest) -> Report:
+    def of_export(self, manifest: Manifest, *, fresh: bool) -> Report:
+        """`fresh` says that the folder was just built from this source."""
+        report = self._compared(manifest)
+        if report.failures:
+            with tempfile.TemporaryDirectory() as scratch:
+                if fresh or not self._cleared_by_rebuilding(report, manifest.options, Path(scratch)):
+                    from exportkit.stages import earlier_stages
+
+                    stages = earlier_stages(self._source, manifest.options, Path(scratch))
+                    blame_stages(report.failures, self._eager, self._plan, *stages)
+        return report
+
+    def _cleared_by_rebuilding(self, report: Report, options: GraphOptions, folder: Path) -> bool:
+        """Whether a new export passes where the saved one fails. No stage of exporting is then at fault."""
+        from exportkit.building import build
+
+        progress.step("Trying a new export of the same model")
+        failed = replace(self._options, only=tuple(each.name for each in report.failures), skip=())
+        try:
+            again = Checker(self._source, folder, failed)._compared(build(self._source, options, folder))
+        except ExportkitError:
+            return False
+        if again.passed:
+            report.notes.append(
+                f"A new export of {self._source.name} passes, so this folder was made from other weights, or by other "
+                "library versions. Pass the model that was exported, or export again."
+            )
+            for failure in report.failures:
+                failure.stage = "saved files"
+        return again.passed
+
+    def _compared(self, manifest: Manifest) -> Report:
         self._manifest, options = manifest, manifest.options
         opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
         exact = [exact_activations] if options.quantize else []
@@ -111,13 +143,6 @@ class Checker:
             report.notes.append("Several new tokens onto a filled cache ran a row at a time, as the web target needs.")
         if options.quantize:
             self._add_quality(report, opened)
-        if report.failures:
-            from exportkit.stages import earlier_stages
-
-            with tempfile.TemporaryDirectory() as scratch:
-                blame_stages(
-                    report.failures, self._eager, self._plan, *earlier_stages(self._source, options, Path(scratch))
-                )
         return report
 
     def _dequantized(self) -> EagerRunner:

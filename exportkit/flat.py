@@ -43,6 +43,8 @@ class FlatDecoder(torch.nn.Module):
         _probe: Probe | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(f"FlatDecoder takes a model from AutoModelForCausalLM, not {type(model).__name__}.")
         self.model: Any = model
         self.training = model.training
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from exportkit.errors import InputError, brief
+from exportkit.files import read_json, require_inside
 from exportkit.options import GraphOptions
 from exportkit.spec import DecoderSpec
 
@@ -21,6 +22,7 @@ ONNX_DATA = "onnx/model.onnx_data"
 ONNX_LOOKUP = "onnx/embed_tokens.onnx"
 PT2_GRAPH = "model.pt2"
 PT2_LOOKUP = "embed_tokens.pt2"
+_REQUIRED = ("config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Manifest:
         return manifest
 
     def verify(self, folder: Path) -> None:
-        """Refuse a folder whose graph files are not the ones that were exported."""
+        """Refuse a folder whose graph files are not the ones that were exported. Its settings may be edited."""
         for name, digest in self.graph_files.items():
             path = folder / name
             if not path.is_file():
@@ -127,10 +129,6 @@ class Manifest:
             else:
                 continue
             raise InputError(f"{path} {problem}. Copy the folder again, or export the model again.")
-
-
-def require_inside(name: str, listed_in: Path) -> None:
-    """Refuse a listed file name that leads out of its folder, on any system."""
-    parts = PurePosixPath(name.replace("\\", "/")).parts
-    if not parts or parts[0].startswith("/") or ".." in parts or ":" in name:
-        raise InputError(f"{listed_in} points outside its folder, to {name!r}. Get an unaltered copy of the folder.")
+        for name in self.other_files:
+            if name in _REQUIRED or (name.endswith(".json") and (folder / name).exists()):
+                read_json(folder / name)

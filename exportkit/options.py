@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -21,8 +22,24 @@ Logits = Literal["all", "last"]
 def as_path(path: PathLike) -> Path:
     """A path as the user typed it, with `~` expanded."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InputError(f"Expected a path, got {path!r}. Pass a non-empty string or a pathlib.Path.")
+        given = "an empty one" if isinstance(path, str) else type(path).__name__
+        raise InputError(f"Expected a path, and got {given}. Check the order of the arguments.")
     return Path(os.path.expanduser(path))
+
+
+def require_flags(**flags: object) -> None:
+    """A string such as "false" would count as true."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise InputError(f"`{name}` must be True or False, not {value!r}.")
+
+
+def as_texts(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    texts = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"`{name}` takes strings, not {type(text).__name__}.")
+    return texts
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,7 @@ class GraphOptions:
     hidden_states: bool = False
 
     def __post_init__(self) -> None:
+        require_flags(inputs_embeds=self.inputs_embeds, hidden_states=self.hidden_states)
         choices = {"format": Format, "target": Target, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
         for name, kind in choices.items():
             value = getattr(self, name)

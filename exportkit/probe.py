@@ -161,4 +161,5 @@ def probe(model: torch.nn.Module) -> Probe:
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}") from error
+        hint = " If an edit refers to your half-precision modules, call model.float() first." * ("dtype" in str(error))
+        raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}.{hint}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -42,7 +43,7 @@ class Graph(pytest.Collector):
         try:
             report = check(self.name, **options)
         except ExportkitError as error:
-            raise self.CollectError(str(error)) from error
+            raise self.CollectError(re.sub(f"--({'|'.join(_OPTIONS)})", r"--parity-\1", str(error))) from error
         for each in report.scenarios:
             detail = f"{each.explanation}\nReplay: {each.replay}" if each.replay else each.explanation
             yield Outcome.from_parent(self, name=each.name, status=each.status, detail=detail)

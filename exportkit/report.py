@@ -95,6 +95,9 @@ class Report:
         compared = any(scenario.status == "passed" for scenario in self.scenarios)
         return compared and not self.failures and not self.quality_failed
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     @property
     def verdict(self) -> str:
         counts = {status: sum(s.status == status for s in self.scenarios) for status in ("passed", "failed", "not run")}

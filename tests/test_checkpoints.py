@@ -179,6 +179,7 @@ BROKEN = {
     "missing weights: model.layers.1.mlp.up_proj.weight": drop_a_weight,
     "holds more than weights": pickled_object,
     "tokenizer_config.json can't be read": write("tokenizer_config.json", b"{"),
+    "tokenizer.json can't be read": lambda source: os.truncate(source / "tokenizer.json", 100),
 }
 
 
@@ -200,3 +201,59 @@ def test_a_check_that_cannot_fit_says_so_first(checkpoint, out, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 1000)
     with pytest.raises(InputError, match=r"needs about .* --no-check"):
         exportkit.export(checkpoint, out)
+
+
+def test_a_named_weights_file_is_never_swapped_for_its_neighbour(checkpoint, tmp_path, out):
+    source = copy_of(checkpoint, tmp_path)
+    save_file(tiny_model("llama", seed=1).state_dict(), source / "finetuned.safetensors")
+    with pytest.raises(InputError, match="a model is a folder"):
+        exportkit.export(source / "finetuned.safetensors", out)
+
+
+def test_weights_that_the_config_leaves_out_are_named(checkpoint, tmp_path, out):
+    configure(num_hidden_layers=1)(source := copy_of(checkpoint, tmp_path))
+    (note,) = exportkit.export(source, out, check=False).notes
+    assert "does not use 18 of the checkpoint's tensors, such as model.layers.1." in note
+
+
+def test_a_live_model_says_whose_tokenizer_it_ships(checkpoint, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    assert "save yours into the export" in exportkit.export(model, out, check=False).notes[-1]
+
+
+def test_a_disabled_adapter_stays_out(out):
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny_model("llama"), settings)
+    with adapted.disable_adapter():
+        assert_exports_as(tiny_model("llama"), adapted, out)
+
+
+def test_an_export_and_a_checkpoint_are_told_apart(checkpoint, folder, out):
+    with pytest.raises(InputError, match="is an export, not a checkpoint"):
+        exportkit.export(folder, out)
+    with pytest.raises(InputError, match="a checkpoint goes in --model"):
+        exportkit.check(checkpoint)
+
+
+def test_arguments_of_the_wrong_type(checkpoint, folder, out):
+    for flag in ("force", "trust_remote_code", "hidden_states"):
+        with pytest.raises(InputError, match=f"`{flag}` must be True or False"):
+            exportkit.export(checkpoint, out, **{flag: "false"})
+    for name, value in (("scenarios", 3), ("prompts", [[1, 2]])):
+        with pytest.raises(InputError, match=f"`{name}` takes strings"):
+            exportkit.check(folder, **{name: value})
+    with pytest.raises(InputError, match=r"got LlamaForCausalLM\. Check the order"):
+        exportkit.export(out, tiny_model("llama"))
+
+
+def test_the_callers_torch_settings_stay_out_and_come_back(out):
+    with torch.inference_mode():
+        model = tiny_model("llama", num_hidden_layers=1)
+        torch.set_default_dtype(torch.float64)
+        try:
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                assert_all_passed(exportkit.export(model, out).report)
+                assert torch.is_autocast_enabled("cpu")
+            assert torch.get_default_dtype() == torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)

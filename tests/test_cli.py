@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import transformers
-from helpers import cli, run_python, save_checkpoint, tiny_tokenizer
+from helpers import cli, contents, copy_of, edit_json, run_python, save_checkpoint, tiny_tokenizer
 
 from exportkit.patching.catalog import PATCHES
 from models.tiny import tiny_model
@@ -66,6 +66,26 @@ def test_generate_streams_eagers_answer_to_a_chat(folder, checkpoint):
     expected = tokenizer.decode(model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :], skip_special_tokens=True)
     assert expected.strip()
     assert cli("generate", folder, "Hi", "--chat", "--max-new-tokens", 8).stdout.split() == expected.split()
+
+
+def test_generate_follows_the_folders_beams_and_stop_strings(folder, checkpoint, tmp_path):
+    settings = {"num_beams": 3, "num_return_sequences": 2, "stop_strings": ["zz"]}
+    edit_json((edited := copy_of(folder, tmp_path)) / "generation_config.json", **settings)
+    tokenizer, model = tiny_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    best = model.generate(tokenizer("Hi", return_tensors="pt").input_ids, max_new_tokens=8, num_beams=3)[0, 2:]
+    done = cli("generate", edited, "Hi", "--max-new-tokens", 8)
+    assert done.stdout.split() == tokenizer.decode(best, skip_special_tokens=True).split(), done.stderr
+    assert cli("bench", edited, "--prompt-tokens", 4, "--new-tokens", 2, "--rounds", 1).returncode == 0
+
+
+def test_a_report_never_overwrites_what_is_checked(folder, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("A prompt")
+    copy = copy_of(folder, tmp_path)
+    before = contents(tmp_path)
+    for target in (prompts, copy / "exportkit.json", copy / "config.json", copy / "onnx" / "model.onnx_data"):
+        done = cli("check", copy, "--prompts", prompts, "--json", target)
+        assert (done.returncode, "would overwrite" in done.stderr) == (2, True)
+    assert contents(tmp_path) == before
 
 
 def test_bench_reports_both_sides(folder):

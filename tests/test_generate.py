@@ -216,6 +216,9 @@ def test_the_end_of_a_position_table_is_an_error(exported):
         ({"input_ids": torch.tensor([[-1]])}, "-1 is outside the vocabulary"),
         ({"input_ids": torch.zeros(1, 0, dtype=torch.long)}, "at least one token"),
         ({"input_ids": torch.tensor([5, 6])}, "must have shape"),
+        ({"input_ids": tokens(1, 2), "attention_mask": torch.tensor([[-1e9, 0]])}, "other values than 0 and 1"),
+        ({"input_ids": tokens(1, 2), "token_type_ids": tokens(1, 2)}, "token_type_ids"),
+        ({"input_ids": tokens(1, 2), "output_hidden_states": True}, "last_hidden_state"),
         ({"input_ids": "text"}, "must be a tensor"),
         ({"inputs_embeds": torch.zeros(1, 2, 64)}, "--inputs-embeds"),
         ({"input_ids": tokens(1, 9), "cache": [torch.zeros(2, 1, 2, 4, 16).unbind()] * 2}, "layer 2 is missing"),
@@ -229,3 +232,22 @@ def test_bad_arguments_raise_our_own_errors(arguments, message, pair):
     for function in (pair[0], pair[0].generate):
         with pytest.raises(InputError, match=message):
             function(**arguments)
+
+
+@pytest.mark.parametrize("kind", [transformers.DynamicCache, exportkit.TraceableCache])
+def test_the_callers_own_cache_grows_as_with_eager(kind, exported):
+    model, folder = exported("mistral")
+    lm, ids, cache = exportkit.load(folder), tokens(1, 12), kind()
+    logits = [lm(part, past_key_values=cache).logits for part in ids[:, :10].split(2, dim=1)]
+    assert_close(torch.cat(logits, dim=1), model(ids[:, :10]).logits)
+    assert lm.generate(ids, past_key_values=cache, **GREEDY).tolist() == model.generate(ids, **GREEDY).tolist()
+    assert cache.get_seq_length() == 21
+
+
+def test_what_an_export_cannot_do_is_refused_not_ignored(exported):
+    lm = exportkit.load(exported("llama")[1])
+    with pytest.raises(InputError, match="pack several sequences"):
+        lm(tokens(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)
+    with pytest.raises(InputError, match="can't be moved or cast"):
+        lm.half()
+    assert lm.to("cpu").float().generate(tokens(1, 2), cache_implementation="static", **GREEDY).shape == (1, 12)

@@ -81,6 +81,13 @@ def test_a_failed_export_publishes_nothing_and_names_the_stage(out, monkeypatch)
     assert list(out.parent.iterdir()) == []
 
 
+def test_other_weights_are_not_blamed_on_the_exporter(exported):
+    report = exportkit.check(exported("llama")[1], tiny_model("llama", seed=1), scenarios="empty-past")
+    assert not report
+    assert report.failures[0].stage == "saved files"
+    assert "made from other weights" in report.notes[-1]
+
+
 def test_a_wrong_patch_is_caught_and_blamed(out, monkeypatch):
     wrong = Patch("wrong", "", (Replace(f"{MODELS}:rotate_half", to(lambda x: x)),))
     monkeypatch.setattr(engine, "PATCHES", (*engine.PATCHES, wrong))

@@ -3,13 +3,16 @@
 import shutil
 
 import onnx
+import onnx_ir
 import pytest
 import torch
 from faults import FAULTS, rewrite
 from helpers import assert_all_passed, graph_of, operators, save_checkpoint, tokens
 
 import exportkit
+from exportkit import building
 from exportkit.quantize import blocks, text
+from exportkit.quantize.nbits import store_in_blocks
 from models.tiny import tiny_model
 
 
@@ -74,7 +77,17 @@ def test_a_cache_fault_cannot_hide_in_the_rounding(quantized, tmp_path):
         shutil.copytree(quantized[2]["int4"].path, tmp_path / "faulty"), FAULTS["a wrong present with right logits"][0]
     )
     (failure,) = exportkit.check(faulty, scenarios="empty-past").failures
-    assert (failure.divergence.tensor, failure.stage) == ("present.2.value", "quantized")
+    assert failure.divergence.tensor == "present.2.value"
+
+
+def test_a_fault_made_while_quantizing_is_blamed_on_that_stage(out, monkeypatch):
+    def with_wrong_scale(graph, calibration):
+        store_in_blocks(graph, calibration)
+        graph.nodes("GroupQueryAttention")[0].attributes["scale"] = onnx_ir.AttrFloat32("scale", 0.3)
+
+    monkeypatch.setattr(building, "store_in_blocks", with_wrong_scale)
+    with pytest.raises(exportkit.ParityError, match="first wrong stage: quantized"):
+        exportkit.export(tiny_model("llama", num_hidden_layers=1), out, quantize="int8")
 
 
 def test_a_budget_raises_matrices_until_it_is_met(quantized, out):

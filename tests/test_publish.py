@@ -154,6 +154,8 @@ DAMAGE = {
     "bytes, not": lambda folder: os.truncate(folder / "onnx" / "model.onnx_data", 1000),
     "was altered": alter,
     "is missing": lambda folder: (folder / "onnx" / "model.onnx").unlink(),
+    "config.json can't be read": lambda folder: (folder / "config.json").unlink(),
+    "tokenizer.json can't be read": lambda folder: os.truncate(folder / "tokenizer.json", 100),
     "format_version 99": manifest(format_version=99),
     "is damaged": manifest(spec=None),
     "lists no graph": manifest(graph_files={}),

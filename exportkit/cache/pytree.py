@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pkgutil
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -123,7 +124,7 @@ def dynamic_shapes(inputs: Any) -> Any:
     def axes(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return {0: dynamic, 2: dynamic} if value.ndim == 4 else dict.fromkeys(range(min(value.ndim, 2)), dynamic)
-        if isinstance(value, dict):
+        if isinstance(value, Mapping):
             return {name: axes(child) for name, child in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(axes(child) for child in value)

@@ -106,7 +106,7 @@ def check(
         from exportkit.cli.results import report_files, write_reports
         from exportkit.render.terminal import show_report
 
-        files = report_files({"json": json, "junit": junit, "markdown": markdown, "html": html})
+        files = report_files({"json": json, "junit": junit, "markdown": markdown, "html": html}, prompts)
         report = api.check(
             path,
             model,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportkit.errors import InputError
+from exportkit.manifest import MANIFEST
 from exportkit.options import as_path
 from exportkit.render.junit import junit
 from exportkit.render.markdown import markdown
@@ -25,6 +26,10 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {
     "markdown": markdown,
     "html": page,
 }
+_MODEL_FILES = (
+    *("*.onnx", "*.onnx?data", "*.pt2", "*.safetensors", "*.bin", "*.index.json", "*.model", "*.jinja", "*config.json"),
+    *(MANIFEST, "tokenizer.json", "vocab.*", "merges.txt", "*_tokens*.json"),
+)
 
 
 def show_export(exported: Exported) -> None:
@@ -34,13 +39,17 @@ def show_export(exported: Exported) -> None:
         print("Fused:", ", ".join(f"{name} x{count}" for name, count in exported.fusions.items()))
     if exported.fusions or exported.notes:
         print(*exported.notes, "", sep="\n")
-    if exported.report:
+    if exported.report is not None:
         show_report(exported.report)
     else:
         print(f"NOT CHECKED: run `exportkit check {exported.path}`")
 
 
-def report_files(asked: dict[str, Path | None]) -> dict[str, Path]:
+def _same(first: Path, second: Path) -> bool:
+    return second.exists() and first.samefile(second)
+
+
+def report_files(asked: dict[str, Path | None], prompts: str | None) -> dict[str, Path]:
     """The report files, known to be writable before the check starts."""
     files = {kind: as_path(path) for kind, path in asked.items() if path is not None}
     if len({path.resolve() for path in files.values()}) < len(files):
@@ -49,6 +58,8 @@ def report_files(asked: dict[str, Path | None]) -> dict[str, Path]:
         nearest = next(parent for parent in path.absolute().parents if parent.exists())
         if path.is_dir() or not nearest.is_dir():
             raise InputError(f"--{kind} needs a file that can be written, and {path} is none. Give another path.")
+        if path.exists() and (any(map(path.match, _MODEL_FILES)) or (prompts and _same(path, as_path(prompts)))):
+            raise InputError(f"--{kind} would overwrite {path}, which is no report. Give another path.")
     return files
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+import jinja2
 import transformers
 
-from exportkit.errors import InputError
+from exportkit.errors import InputError, brief
 from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.options import as_path
 
@@ -23,9 +25,16 @@ def stream(model: Any, folder: str, prompt: str, chat: bool, max_new_tokens: int
         if not tokenizer.chat_template:
             raise InputError(f"The tokenizer in {folder} has no chat template. Drop --chat.")
         messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        try:
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except jinja2.TemplateError as error:
+            raise InputError(
+                f"The chat template in {folder} fails ({brief(error)}). Repair it, or drop --chat."
+            ) from error
     inputs = tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt")
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    model.generate(
-        inputs["input_ids"], attention_mask=inputs["attention_mask"], max_new_tokens=max_new_tokens, streamer=streamer
-    )
+    ids, settings = inputs["input_ids"], {"max_new_tokens": max_new_tokens, "num_return_sequences": 1}
+    generate = partial(model.generate, ids, attention_mask=inputs["attention_mask"], tokenizer=tokenizer, **settings)
+    if (model.generation_config.num_beams or 1) > 1:  # the best beam is known only at the end
+        print(tokenizer.decode(generate()[0, ids.shape[1] :], skip_special_tokens=True))
+    else:
+        generate(streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))

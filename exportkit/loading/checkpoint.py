@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from exportkit.errors import InputError, brief
-from exportkit.manifest import require_inside
+from exportkit.errors import InputError
+from exportkit.files import read_json, require_inside
+from exportkit.manifest import MANIFEST
 from exportkit.options import PathLike, as_path
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _GGUF = "is GGUF, which exportkit can't read. Export from the model's original safetensors checkpoint."
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} can't be read as JSON ({brief(error)}). Repair it, or download it again.") from error
-    if not isinstance(data, dict):
-        raise InputError(f"{path} must hold a JSON object. Repair it, or download it again.")
-    return data
 
 
 @dataclass(frozen=True)
@@ -60,6 +49,8 @@ class Checkpoint:
             (path,) = self.fetch([name])
             if path.is_file():
                 return [_whole(path)]
+        if (self.folder / MANIFEST).is_file():
+            raise InputError(f"{self.name} is an export, not a checkpoint. Pass the model that it was made from.")
         if any(self.folder.glob("*.gguf")):
             raise InputError(f"{self.name} {_GGUF}")
         raise InputError(f"{self.name} has no {' or '.join(_WEIGHTS)}. Pass a checkpoint that includes its weights.")
@@ -120,15 +111,18 @@ def _hub_problem(hub_id: str, revision: str | None, error: BaseException) -> str
 
 
 def find(model: PathLike, revision: str | None = None, extra: Sequence[str] = ()) -> Checkpoint:
-    """A folder, a file inside one, or a Hub id. Of the Hub's files, only the small ones and `extra` are fetched."""
+    """A folder, its config file, or a Hub id. Of the Hub's files, only the small ones and `extra` are fetched."""
     path = as_path(model)
     if path.suffix.lower() == ".gguf":
         raise InputError(f"{model} {_GGUF}")
     if path.exists():
         if revision:
             raise InputError(f"--revision applies to Hub ids, and {path} is a local path. Drop the option.")
-        if path.is_file() and path.suffix not in (".json", ".safetensors", ".bin"):
-            raise InputError(f"{path} is no part of a checkpoint. Pass the folder that holds config.json.")
+        if path.is_file() and path.name not in ("config.json", "adapter_config.json"):
+            raise InputError(
+                f"{path} is one file, and a model is a folder. Pass the folder that holds config.json, with the "
+                f"weights as {_WEIGHTS[0]} or its shards."
+            )
         # a file's folder is taken before links are followed: in a Hub snapshot, every file is a link
         return Checkpoint((path.parent if path.is_file() else path).resolve())
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):

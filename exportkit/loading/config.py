@@ -10,7 +10,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from exportkit.errors import InputError, brief
-from exportkit.loading.checkpoint import Checkpoint, read_json
+from exportkit.files import read_json
+from exportkit.loading.checkpoint import Checkpoint
 
 # Each lies well above the largest published model. docs/cli.md lists them.
 LIMITS = {

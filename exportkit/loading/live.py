@@ -24,7 +24,7 @@ def eager_copy(model: torch.nn.Module, *, share: bool = True) -> Any:
             raise InputError("Some of the model's weights are on the meta device. Pass its folder or Hub id instead.")
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        data = tensor.detach().to("cpu", dtype, copy=not (share and is_parameter))
+        data = tensor.detach().to("cpu", dtype, copy=tensor.is_inference() or not (share and is_parameter))
         memo[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
     try:
         twin = copy.deepcopy(model, memo)
@@ -45,4 +45,13 @@ def unwrapped(model: Any, *, merge: bool) -> Any:
         return model
     if model.active_peft_config.is_prompt_learning:
         raise InputError("This adapter learns a prompt, which a graph of weights can't hold. Use a LoRA-style one.")
-    return model.merge_and_unload() if merge else model.get_base_model()
+    if not merge:
+        return model.get_base_model()
+    if any(getattr(module, "disable_adapters", None) is True for module in model.modules()):
+        return model.unload()
+    try:
+        return model.merge_and_unload()
+    except (NotImplementedError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"This adapter can't be merged into the weights ({brief(error)}). Use one that can, such as plain LoRA."
+        ) from error

@@ -14,9 +14,11 @@ from huggingface_hub import try_to_load_from_cache
 
 from exportkit import compat
 from exportkit.errors import InputError, brief
+from exportkit.files import read_json
 from exportkit.loading import live
-from exportkit.loading.checkpoint import Checkpoint, find, read_json
+from exportkit.loading.checkpoint import Checkpoint, find
 from exportkit.loading.config import auto_class, read_config, refuse_quantized
+from exportkit.loading.tokenizer import has_tokenizer
 from exportkit.loading.weights import Skeleton, placeholders, stored_tensors
 from exportkit.manifest import Origin
 from exportkit.options import PathLike
@@ -71,6 +73,11 @@ class LiveSource(Source):
         self.tokenizer_folder = _folder_at_hand(inner.name_or_path)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         self._describe({names[parameter.dtype] for parameter in inner.parameters() if parameter.dtype in names})
+        if has_tokenizer(self.tokenizer_folder):
+            self.notes.append(
+                "The tokenizer is the one saved with the model's checkpoint. If you have changed it, as by adding "
+                "tokens, save yours into the export."
+            )
 
     def eager(self) -> Any:
         return live.unwrapped(live.eager_copy(self._model), merge=False)
@@ -119,8 +126,7 @@ class CheckpointSource(Source):
             )
         self.generation_config = self._generation_config()
         self.origin = Origin(checkpoint.name, checkpoint.revision, adapter.name if adapter else None)
-        has_tokenizer = adapter and (adapter.folder / "tokenizer_config.json").is_file()
-        self.tokenizer_folder = (adapter if adapter and has_tokenizer else checkpoint).folder
+        self.tokenizer_folder = (adapter if adapter and has_tokenizer(adapter.folder) else checkpoint).folder
         names = {"BF16": "bf16", "F16": "fp16"}
         self._describe({names[tensor.dtype] for tensor in (self._stored or {}).values() if tensor.dtype in names})
 
@@ -161,6 +167,9 @@ class CheckpointSource(Source):
                     f"{self.name} has {what}: {', '.join(names[:3])}{more}. exportkit never fills weights at "
                     "random. Pass a whole checkpoint of a causal language model, with its own config.json."
                 )
+        if unused := sorted(found["unexpected_keys"]):
+            note = f"The model does not use {len(unused)} of the checkpoint's tensors, such as {unused[0]}."
+            self.notes += [note] * (note not in self.notes)
         compat.use_eager_code(model)
         return model.requires_grad_(False).eval()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import cache_utils
 
 from exportkit import compat
 from exportkit.cache.layout import COUNTERS, State, leaves, state_of, with_history
+from exportkit.cache.traceable import TraceableCache
 from exportkit.errors import InputError
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
@@ -165,7 +167,18 @@ class ExportedCache(cache_utils.Cache):
 
     def to_eager(self, dtype: torch.dtype = torch.float32) -> Any:
         """A transformers DynamicCache with a copy of the contents."""
-        cache = compat.new_cache(self._config)
+        return self._filling(compat.new_cache(self._config), dtype)
+
+    def write_back(self, given: Any) -> None:
+        """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
+        dtype = next((each.dtype for each in state_of(given).values()), torch.float32)
+        if type(given) is cache_utils.DynamicCache or (type(given) is TraceableCache and self._spec.is_plain):
+            empty = TraceableCache() if isinstance(given, TraceableCache) else compat.new_cache(self._config)
+            given.__dict__ |= vars(self._filling(empty, dtype))
+        elif not isinstance(given, tuple | list):
+            warnings.warn(f"This {type(given).__name__} was not extended. Go on with the returned cache.", stacklevel=2)
+
+    def _filling(self, cache: Any, dtype: torch.dtype) -> Any:
         state = {key: tensor.to(dtype, copy=True) for key, tensor in self.state.items()}
         for slot in self._spec.slots if state else ():
             name, _, index = slot.name.partition("_state")

@@ -103,10 +103,6 @@ def graphs_at(path: Path) -> tuple[Path, Path]:
     found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
     chosen = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
     if len(chosen) != 1:
-        held = (
-            f"several graphs ({_listed([file.name for file in found])})"
-            if found
-            else "no exportkit.json and no .onnx file"
-        )
-        raise InputError(f"{path} holds {held}. Pass an exported folder, or the .onnx file to check.")
+        names = _listed([file.name for file in found])
+        raise InputError(f"{path} holds several graphs ({names}). Pass the .onnx file to check.")
     return chosen[0], chosen[0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from exportkit.errors import InputError, brief
+from exportkit.modes import plain_torch
 from exportkit.options import GraphOptions
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
 from exportkit.spec import DecoderSpec
@@ -26,6 +27,7 @@ class FlatRunner:
         self.last_only = options.logits == "last"
         self.lookup = lookup
 
+    @plain_torch()
     @torch.no_grad()
     def run(self, feed: Feed, past: Memory | None) -> Output:
         state = past.state if past else empty_state(self._slots, len(feed.tokens))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ import torch
 from exportkit.errors import InputError
 from exportkit.manifest import Manifest
 from exportkit.runtime.runner import Feed, Tensor
+
+_INSTEAD = {
+    "output_hidden_states": "With --hidden-states, a call returns `last_hidden_state`.",
+    "labels": "Compute the loss from the logits.",
+}
 
 
 def as_tensor(name: str, given: Any, rank: int) -> Tensor:
@@ -22,6 +28,21 @@ def as_tensor(name: str, given: Any, rank: int) -> Tensor:
     if not tensor.numel():
         raise InputError(f"{name} is empty, with shape {list(tensor.shape)}. A prompt needs at least one token.")
     return tensor
+
+
+def as_mask(given: Any) -> Tensor:
+    mask = as_tensor("attention_mask", given, 2)
+    ones = (mask == 1).long()
+    if not ones.equal(mask):
+        raise InputError("attention_mask holds other values than 0 and 1. Pass 1 for a token and 0 for padding.")
+    return ones
+
+
+def refuse_others(arguments: Mapping[str, Any]) -> None:
+    """For arguments of an eager model that no graph has."""
+    for name, value in arguments.items():
+        if value is not None and value is not False and name != "cache_position":
+            raise InputError(f"An exported model takes no `{name}`. {_INSTEAD.get(name, 'Drop the argument.')}")
 
 
 def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Tensor:
@@ -51,10 +72,7 @@ def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Te
 
 def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: Any, position_ids: Any) -> Feed:
     spec, (batch, length) = manifest.spec, tokens.shape[:2]
-    if attention_mask is None:
-        mask = torch.ones(batch, past + length, dtype=torch.long)
-    else:
-        mask = (as_tensor("attention_mask", attention_mask, 2) != 0).long()
+    mask = torch.ones(batch, past + length, dtype=torch.long) if attention_mask is None else as_mask(attention_mask)
     if mask.shape != (batch, past + length):
         raise InputError(
             f"attention_mask has {mask.shape[0]} rows of length {mask.shape[1]}, and needs {batch} of length "
@@ -64,10 +82,10 @@ def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: 
         feed = Feed.of(tokens, mask)
     else:
         positions = as_tensor("position_ids", position_ids, 2).long()
-        if positions.shape not in ((batch, length), (1, length)) or int(positions.min()) < 0:
-            raise InputError(
-                f"position_ids must be {[batch, length]} numbers from 0, and has shape {list(positions.shape)}."
-            )
+        if positions.shape not in ((batch, length), (1, length)):
+            raise InputError(f"position_ids must have shape {[batch, length]}, and has {list(positions.shape)}.")
+        if int(positions.min()) < 0:
+            raise InputError(f"position_ids holds {int(positions.min())}. Positions count from 0.")
         feed = Feed(tokens, mask, positions.expand(batch, -1))
     for limit, reached in ((spec.max_positions, int(feed.positions.max()) + 1), (spec.max_length, past + length)):
         if limit and reached > limit:

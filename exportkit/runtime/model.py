@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,12 @@ import transformers
 from transformers.utils import ModelOutput
 
 from exportkit import compat
-from exportkit.errors import InputError
-from exportkit.loading.checkpoint import read_json
+from exportkit.errors import InputError, brief
+from exportkit.files import read_json
 from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.folder import open_folder
-from exportkit.runtime.inputs import as_tensor, checked_feed, checked_tokens
+from exportkit.runtime.inputs import as_mask, checked_feed, checked_tokens, refuse_others
 from exportkit.runtime.runner import Feed, Output, Tensor
 from exportkit.runtime.session import CPU, SessionSettings
 from exportkit.runtime.threads import torch_threads
@@ -78,15 +80,21 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
             raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
         return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
 
-    def _cache(self, arguments: dict[str, Any]) -> ExportedCache | None:
-        """Take the cache out of keyword arguments, under either name."""
-        given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
-        if len(given) == 2 and given[0] is not given[1]:
-            raise InputError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-        return ExportedCache.converted(given[0], self._manifest.spec, self.config) if given else None
+    def _apply(self, change: Any, recurse: bool = True) -> ExportedModel:
+        """Behind `to`, `half` and `cuda`, which would otherwise do nothing without a word."""
+        changed = change(torch.zeros((), dtype=self.dtype))
+        if (changed.dtype, changed.device) != (self.dtype, self.device):
+            raise InputError("An export can't be moved or cast. Pass `providers` to load, or export with --dtype.")
+        return self
 
-    def _empty_cache(self) -> ExportedCache:
-        return ExportedCache(self._manifest.spec, self.config)
+    @contextmanager
+    def _held(self, given: Any) -> Iterator[ExportedCache]:
+        """The cache to run on. If the caller gave an eager one, that gets the new contents afterwards."""
+        spec = self._manifest.spec
+        cache = ExportedCache(spec, self.config) if given is None else ExportedCache.converted(given, spec, self.config)
+        yield cache
+        if given is not None and given is not cache:
+            cache.write_back(given)
 
     def forward(
         self,
@@ -102,21 +110,18 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         **unsupported: Any,
     ) -> ExportedOutput:
         """Without `position_ids`, padding does not count as a position. The cache is extended in place."""
-        for name, value in unsupported.items():
-            if value is not None and value is not False and name != "cache_position":
-                raise InputError(
-                    f"An exported model has no `{name}`. For the last hidden state, export with --hidden-states."
-                )
-        held = self._cache({"cache": cache, "past_key_values": past_key_values})
-        held = self._empty_cache() if held is None else held
+        refuse_others(unsupported)
         tokens = checked_tokens(self._manifest, input_ids, inputs_embeds)
-        if held.rows not in (None, len(tokens)):
-            raise InputError(
-                f"The cache has {held.rows} rows and the input has {len(tokens)}. Use batch_repeat_interleave."
-            )
-        feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
-        with torch_threads(self._torch_threads):
-            logits, hidden = self._run(feed, held, logits_to_keep)
+        with self._held(_given_cache({"cache": cache, "past_key_values": past_key_values})) as held:
+            if held.rows not in (None, len(tokens)):
+                raise InputError(
+                    f"The cache has {held.rows} rows and the input has {len(tokens)}. Use batch_repeat_interleave."
+                )
+            feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
+            if use_cache is False and attention_mask is None and bool((feed.positions.diff() != 1).any()):
+                raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
+            with torch_threads(self._torch_threads):
+                logits, hidden = self._run(feed, held, logits_to_keep)
         return ExportedOutput(logits, held, held, hidden)
 
     def _cuts(self, feed: Feed, keep: int) -> list[int]:
@@ -145,7 +150,8 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         self, input_ids: Tensor, attention_mask: Any = None, inputs_embeds: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         """Feed what the cache has not seen. The mask says how long the sequence is."""
-        cache = self._cache(kwargs)
+        refuse_others({name: kwargs.get(name) for name in ("output_hidden_states", "output_attentions")})
+        cache = _given_cache(kwargs)
         past = 0 if cache is None else cache.get_seq_length()
         first = kwargs.get("is_first_iteration", inputs_embeds is not None and past < inputs_embeds.shape[1])
         from_embeddings = inputs_embeds is not None and first
@@ -176,14 +182,27 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         if kwargs.get("inputs_embeds") is not None:
             kwargs["inputs_embeds"] = checked_tokens(self._manifest, None, kwargs["inputs_embeds"])
         if kwargs.get("attention_mask") is not None:
-            kwargs["attention_mask"] = (as_tensor("attention_mask", kwargs["attention_mask"], 2) != 0).long()
-        cache = self._cache(kwargs)
+            kwargs["attention_mask"] = as_mask(kwargs["attention_mask"])
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        cache = self._empty_cache() if cache is None else cache
-        if prompt is not None:
-            _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
-        with torch_threads(self._torch_threads):
-            return super().generate(ids, *args, **kwargs | {compat.CACHE_NAME: cache, "use_cache": True})
+        with self._held(_given_cache(kwargs)) as cache, torch_threads(self._torch_threads):
+            if prompt is not None:
+                _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
+            ours = {compat.CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
+            return super().generate(ids, *args, **kwargs | ours)
+
+    def _validate_model_kwargs(self, arguments: dict[str, Any]) -> None:
+        try:
+            super()._validate_model_kwargs(arguments)
+        except ValueError as error:
+            raise InputError(f"{brief(error)}. Drop them.") from error
+
+
+def _given_cache(arguments: dict[str, Any]) -> Any:
+    """Take the cache out of keyword arguments, under either name."""
+    given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
+    if len(given) == 2 and given[0] is not given[1]:
+        raise InputError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+    return given[0] if given else None
 
 
 def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> None:

@@ -12,7 +12,7 @@ import onnxruntime
 from packaging.version import Version
 
 from exportkit.errors import InputError, brief
-from exportkit.manifest import require_inside
+from exportkit.files import require_inside
 
 CPU = "CPUExecutionProvider"
 _SMALL_MODEL = 2e8  # parameters

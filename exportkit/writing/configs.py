@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from exportkit.loading.checkpoint import read_json
+from exportkit.files import read_json
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
 from exportkit.manifest import ONNX_GRAPH, Manifest
@@ -39,6 +39,8 @@ def write_tokenizer(source: Source, folder: Path) -> None:
     if (origin / "tokenizer.json").is_file() and "tokenizer_class" in known and "auto_map" not in known:
         for name in _TOKENIZER_FILES:
             if (origin / name).is_file():
+                if name.endswith(".json"):
+                    read_json(origin / name)
                 shutil.copyfile(origin / name, folder / name)
     else:
         load_tokenizer(origin, source.trust_remote_code).save_pretrained(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import shutil
 import sys
@@ -17,6 +18,7 @@ from exportkit.errors import InputError
 from exportkit.manifest import MANIFEST, Manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def require_replaceable(destination: Path, force: bool) -> None:
@@ -124,7 +126,8 @@ def publishing(destination: Path, force: bool) -> Iterator[Path]:
             finally:
                 _clear(work, destination)
     except OSError as error:
+        way_out = "Free some space, or choose" if error.errno in _FULL else "Choose"
         raise InputError(
-            f"Can't write {destination} ({error.strerror or error}). Nothing was changed. Free some space, or "
-            "choose another destination."
+            f"Can't write {destination} ({error.strerror or error}). Nothing was changed. "
+            f"{way_out} another destination."
         ) from error
