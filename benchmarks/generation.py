@@ -9,7 +9,7 @@ import transformers
 
 import exportkit
 from benchmarks.peers import checkpoint, exported
-from benchmarks.support import THREADS, in_turns, ours, summary
+from benchmarks.support import SESSIONS, THREADS, in_turns, ours, rotating, summary
 from exportkit.bench import timed
 
 PROMPT, NEW = 32, 64
@@ -42,14 +42,16 @@ def seconds(function, *arguments):
 
 def run():
     torch.set_num_threads(THREADS)
-    lm, ids = exportkit.load(ours(), threads=THREADS), torch.arange(100, 1108)[None]
+    ids = torch.arange(100, 1108)[None]
     eager = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(), dtype=torch.float32)
+    models = [(exportkit.load(ours(), threads=THREADS), genai_model()) for _ in range(SESSIONS)]
     sides = {
-        "exportkit": seconds(timed, lm, ids[:, :PROMPT], NEW),
-        "onnxruntime-genai": seconds(genai_generate, genai_model(), ids[:, :PROMPT]),
+        "exportkit": rotating(seconds(timed, model, ids[:, :PROMPT], NEW) for model, _ in models),
+        "onnxruntime-genai": rotating(seconds(genai_generate, model, ids[:, :PROMPT]) for _, model in models),
         "eager": seconds(timed, eager, ids[:, :PROMPT], NEW),
     }
-    times = {name: each[1:] for name, each in in_turns(sides, 6).items()}
+    in_turns(sides, SESSIONS)
+    times, lm = in_turns(sides, 15), models[0][0]
     prefix = lm(ids[:, :1000]).cache
     first = {"prefix reused": lambda: timed(lm, ids, 1, prefix).first, "whole prompt": lambda: timed(lm, ids, 1).first}
     return {"generate": summary(times, "exportkit"), "first token": summary(in_turns(first, 3), "prefix reused")}

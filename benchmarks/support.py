@@ -1,6 +1,7 @@
 """Timing in turns, so that a noisy machine treats every side alike."""
 
 import functools
+import itertools
 import os
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ import onnxruntime
 from benchmarks.peers import CACHE, checkpoint
 
 THREADS = 2
+SESSIONS = 3
 EXPORT = [sys.executable, "-m", "exportkit", "export"]
 
 
@@ -23,6 +25,12 @@ def in_turns(sides, rounds):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
             found[name].append(sides[name]())
     return found
+
+
+def rotating(functions):
+    """Calls each in its turn. Where a session's weights land in memory moves its speed by 3%, so sides have several."""
+    turns = itertools.cycle(functions)
+    return lambda: next(turns)()
 
 
 def summary(seconds, base):

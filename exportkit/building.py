@@ -12,6 +12,7 @@ from exportkit.errors import ParityError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.lowering.graph import Graph
+from exportkit.lowering.passes.attention_inputs import feed_attention_packed
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.storage import store_weights
 from exportkit.lowering.pipeline import STRUCTURE, Pass, run_passes
@@ -73,7 +74,7 @@ class _OnnxBuilder:
         return graph
 
     def _written(self, graph: Graph, precision: Sequence[Pass]) -> Graph:
-        run_passes(graph, (pack_projections, *precision, store_weights))
+        run_passes(graph, (pack_projections, feed_attention_packed, *precision, store_weights))
         progress.step("Writing the weights")
         write_onnx(graph, self._folder)
         return graph

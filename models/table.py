@@ -29,19 +29,14 @@ def untried():
 
 def _row(name, family, by_target):
     default = by_target["ort"]
-    fused = "attention" in default.get("fusions", {})
-    fused = (
-        "-"
-        if "fusions" not in default
-        else "no"
-        if not fused
-        else "partly"
-        if "Standard" in default["reason"]
-        else "yes"
-    )
+    fused = "-"
+    if "fusions" in default:
+        fused = ("partly" if "Standard" in default["reason"] else "yes") if "attention" in default["fusions"] else "no"
     reasons = [default["reason"]]
     reasons += [
-        f"{target}: {each['reason']}" for target, each in by_target.items() if each["verdict"] != default["verdict"]
+        f"{target}: {each['reason']}"
+        for target, each in by_target.items()
+        if each["verdict"] not in (default["verdict"], "passes")
     ]
     reason = re.sub(r"([|<*])", r"\\\1", " ".join(reasons)).strip()
     return f"| {name} | {family} | {' | '.join(each['verdict'] for each in by_target.values())} | {fused} | {reason} |"
@@ -58,7 +53,7 @@ def write_table(results, seeds, page):
     fused = sum("attention" in results[name, "ort"].get("fusions", {}) for name in usable)
     lines = [
         f"transformers {transformers.__version__} has {len(rows)} decoder-only types. For {len(usable)}, eager agrees",
-        f"with itself and can be the reference. The default target was checked on {seeds} seed(s), the others on one.",
+        f"with itself and can be the reference. Seeds checked: {seeds} on the default target, and 1 on the others.",
         "",
         "| target | pass every scenario | of the hybrid and recurrent ones |",
         "| --- | --- | --- |",

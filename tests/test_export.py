@@ -25,9 +25,19 @@ def test_core_types_pass_with_every_layer_fused(model_type, exported):
     assert_all_passed(exportkit.check(folder, model))
     counts, layers = operators(folder), model.config.num_hidden_layers
     assert counts["GroupQueryAttention"] == layers
-    assert counts["RotaryEmbedding"] == (0 if model_type == "gpt2" else 2 * layers)
+    attributes = [attribute.name for node in graph_of(folder).graph.node for attribute in node.attribute]
+    rotations = counts["RotaryEmbedding"] + 2 * attributes.count("do_rotary")
+    assert rotations == (0 if model_type == "gpt2" else 2 * layers)
     assert counts["Softmax"] == counts["ReduceMean"] == 0
     assert json.loads((folder / "exportkit.json").read_text())["graph"]["shares_buffer"]
+
+
+@pytest.mark.parametrize(("model_type", "target"), [("llama", "ort"), ("qwen2", "ort"), ("llama", "web")])
+def test_attention_rotates_and_splits_only_where_the_kernel_takes_each_rows_positions(model_type, target, exported):
+    _, folder = exported(model_type, **({} if target == "ort" else {"target": target}))
+    nodes = [node for node in graph_of(folder).graph.node if node.op_type == "GroupQueryAttention"]
+    packed_and_rotating = {(not node.input[1], bool(node.input[9])) for node in nodes}
+    assert packed_and_rotating == {(target == "ort",) * 2}
 
 
 def test_portable_is_standard_onnx(exported):

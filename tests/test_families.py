@@ -24,6 +24,7 @@ SPREAD = {
     "qwen3_next": {SCAN: 1, ATTENTION: 2},
     "falcon_h1": {SCAN: 3, ATTENTION: 3},
     "lfm2": {ATTENTION: 1},
+    "inkling2_text": {},  # torch compares strides while it is traced
 }
 
 
@@ -150,8 +151,7 @@ def test_layers_add_no_shape_arithmetic(tmp_path):
         "GroupQueryAttention": 1,
         "MatMul": 4,
         "Mul": 2,
-        "RotaryEmbedding": 2,
         "Sigmoid": 1,
         "SkipSimplifiedLayerNormalization": 2,
-        "Split": 2,
+        "Split": 1,
     }

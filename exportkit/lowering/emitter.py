@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class Emitter:
     def __init__(self, graph: ir.Graph, outer: Emitter | None = None) -> None:
         """With `outer`, this is the body of a loop, and its constants live in the outer graph."""
         self.graph, self._outer = graph, outer
-        self.symbols: dict[Any, Value] = {}  # int64 [1]
+        self.symbols: dict[Any, Callable[[], Value]] = {}  # int64 [1], made on demand: an unused node gets dropped
         self._made: dict[Any, Any] = {}
         self._numbers: Any = outer._numbers if outer else itertools.count()
 
@@ -141,6 +141,9 @@ class Emitter:
             return self.const(constant(value), dtype)
         return self.op("Cast", value, to=int(dtype), dtype=dtype, shape=value.meta.get("dims"))
 
+    def define(self, symbol: Any, source: Value, axis: int) -> None:
+        self.symbols[symbol] = partial(self.op, "Shape", source, start=axis, end=axis + 1, dtype=INT64, shape=(1,))
+
     def size(self, expr: Any) -> Value:
         """A size, or arithmetic on sizes, as a [1] tensor. It is computed once, from the graph's inputs."""
         if isinstance(expr, int) or expr.is_Integer:
@@ -148,7 +151,7 @@ class Emitter:
         if expr.is_Number:
             return self.const([float(expr)], FLOAT)
         if expr in self.symbols:
-            return self.symbols[expr]
+            return self.symbols[expr]()
         kind, parts = type(expr).__name__, [self.size(part) for part in expr.args]
         dtype = FLOAT if any(part.dtype == FLOAT for part in parts) else INT64
         if kind in _ARITHMETIC:

@@ -42,7 +42,7 @@ class Graph:
         mask, positions = g.input("attention_mask", INT64, (B, T)), g.input("position_ids", INT64, (B, S))
         # Sizes never come from a state, which may be a buffer longer than its contents.
         for symbol, source, axis in ((B, positions, 0), (S, positions, 1), (T, mask, 1)):
-            g.symbols[symbol] = g.op("Shape", source, start=axis, end=axis + 1, shape=(1,))
+            g.define(symbol, source, axis)
         past = {}
         for slot in spec.slots:
             dtype = ir.DataType.from_numpy(np.dtype(slot.dtype))

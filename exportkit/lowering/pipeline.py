@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention import fuse_attention
+from exportkit.lowering.passes.attention_inputs import rotate_in_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
@@ -17,7 +18,7 @@ Pass = Callable[[Graph], None]
 
 _FUSIONS = (fuse_norms, fuse_rotations, fuse_attention, cancel_layouts, fuse_residuals)
 STRUCTURE: dict[str, tuple[Pass, ...]] = {
-    "ort": (loop_over_experts, fuse_scans, *_FUSIONS),
+    "ort": (loop_over_experts, fuse_scans, *_FUSIONS, rotate_in_attention),
     "web": (loop_over_experts, spell_out_scans, *_FUSIONS),
     "portable": (loop_over_experts, spell_out_scans),
 }

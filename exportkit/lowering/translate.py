@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Any
 
 import sympy
@@ -112,7 +113,7 @@ class _Translator:
         if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             size = self.sizes.of(traced)
             if isinstance(size, sympy.Symbol) and name.startswith(("item", "_local_scalar")):
-                self.g.symbols[size] = self.g.reshape(args[0], (1,))
+                self.g.symbols[size] = partial(self.g.reshape, args[0], (1,))
             return size
         if name in _WRAPPERS:
             at = next(index for index, arg in enumerate(args) if isinstance(arg, torch.fx.GraphModule))
@@ -151,7 +152,7 @@ class _Translator:
     def _finished(self, value: Value, result: Result) -> Value:
         for axis, size in enumerate(result.dims):
             if isinstance(size, sympy.Symbol) and size not in self.g.symbols:  # a size that depends on data
-                self.g.symbols[size] = self.g.op("Shape", value, start=axis, end=axis + 1, dtype=INT64, shape=(1,))
+                self.g.define(size, value, axis)
         return self.g.cast(typed(value, value.dtype, result.dims), result.dtype)
 
     def _marked(self, node: Node, env: dict[Node, Any], value: Value, kind: str, name: str) -> Value:

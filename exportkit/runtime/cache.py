@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import cache_utils
 
@@ -13,6 +15,7 @@ from exportkit import compat
 from exportkit.cache.layout import COUNTERS, State, leaves, state_of, with_history
 from exportkit.cache.traceable import TraceableCache
 from exportkit.errors import InputError
+from exportkit.runtime.binding import Binding
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
 from exportkit.spec import DecoderSpec
@@ -32,7 +35,7 @@ class ExportedCache(cache_utils.Cache):
 
     def _hold(self, buffers: State, length: int) -> None:
         self._buffers_by_slot, self._length = buffers, length
-        self._binding: tuple[Any, Any] = (None, None)  # the runner that bound the buffers, and its binding
+        self._binding: Binding | None = None
 
     @classmethod
     def converted(cls, given: Any, spec: DecoderSpec, config: Any) -> ExportedCache:
@@ -81,32 +84,30 @@ class ExportedCache(cache_utils.Cache):
     def is_croppable(self) -> bool:
         return self._spec.is_plain
 
-    def advance(self, runner: Runner, feed: Feed, shared: bool) -> Output:
-        """Run one step, and keep its state."""
+    def advance(self, runner: Runner, feed: Feed, shared: bool, goal: int) -> Output:
+        """Run one step, and keep its state. `goal` is the length that the steps of this call will reach."""
         total = feed.mask.shape[1]
         if not (shared and isinstance(runner, OnnxRunner)) or runner.needs_rows_apart(feed):
             output = runner.run(feed, Memory(self.state) if self._length else None)
             self._hold(output.memory.state, total)
             return output
-        self.reserve(len(feed.tokens), total)
-        if self._binding[0] is not runner:
-            self._binding = (runner, runner.bind(self._buffers_by_slot))
-        output = runner.run_in_place(feed, self._buffers_by_slot, self._binding[1])
-        self._buffers_by_slot, self._length = output.memory.state, total
+        if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
+            self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))
+            self._binding = Binding(runner, self._buffers_by_slot)
+        output = self._binding.run(feed)
+        self._length = total
         return output
 
-    def reserve(self, batch: int, total: int) -> None:
-        """Make the buffers long enough for `total` tokens, with room to grow."""
-        slot = next(slot for slot in self._spec.slots if slot.axis)
-        held = self._buffers_by_slot.get(slot.key)
-        if held is not None and self._binding[0] is not None and held.shape[slot.axis or 0] >= total:
-            return
+    def _grow(self, batch: int, capacity: int) -> None:
+        """Move to longer buffers. They lie in one block, which the system zeroes lazily and in large pages."""
         state = self.state or empty_state(self._spec.slots, batch)
-        for slot in self._spec.slots:
-            if slot.axis:
-                buffer = state[slot.key].new_zeros(slot.sized(batch, total + max(_HEADROOM, total // 4)))
-                buffer.narrow(slot.axis, 0, self._length).copy_(state[slot.key])
-                state[slot.key] = buffer
+        growing = [slot for slot in self._spec.slots if slot.axis]
+        sizes = [math.prod(slot.sized(batch, capacity)) * np.dtype(slot.dtype).itemsize for slot in growing]
+        block = torch.from_numpy(np.zeros(sum(sizes), np.uint8))
+        for slot, part in zip(growing, block.split(sizes), strict=True):
+            buffer = part.view(state[slot.key].dtype).view(slot.sized(batch, capacity))
+            buffer.narrow(slot.axis or 0, 0, self._length).copy_(state[slot.key])
+            state[slot.key] = buffer
         self._hold(state, self._length)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -148,7 +149,7 @@ class ExportedCache(cache_utils.Cache):
         self._length = length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if len(beam_idx) != self.rows or self._binding[0] is None:
+        if len(beam_idx) != self.rows or self._binding is None:
             return self._map(lambda tensor: tensor[beam_idx])
         for tensor in self.state.values():  # in place, which keeps the binding
             tensor.copy_(tensor[beam_idx])

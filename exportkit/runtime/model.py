@@ -20,7 +20,7 @@ from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.inputs import as_mask, checked_feed, checked_tokens, refuse_others
-from exportkit.runtime.runner import Feed, Output, Tensor
+from exportkit.runtime.runner import Feed, Tensor
 from exportkit.runtime.session import CPU, SessionSettings
 from exportkit.runtime.threads import torch_threads
 from exportkit.spec import ROPE_SWITCH
@@ -133,11 +133,15 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         return sorted(cuts)
 
     def _run(self, feed: Feed, cache: ExportedCache, keep: int) -> tuple[Tensor, Tensor | None]:
+        total = feed.mask.shape[1]
+        if feed.tokens.shape[1] == 1:
+            output = cache.advance(self._runner, feed, self._shared, total)
+            return output.logits, output.hidden
         logits: list[Tensor] = []
         hidden: list[Tensor] = []
         for start, end in itertools.pairwise(self._cuts(feed, keep)):
             part = feed.part(start, end)
-            output: Output = cache.advance(self._runner, part, self._shared)
+            output = cache.advance(self._runner, part, self._shared, total)
             if self._runner.last_only and logits and keep <= 1:
                 logits = [torch.where(part.kept.any(1)[:, None, None], output.logits, logits[0])]
             else:

@@ -15,6 +15,8 @@ from exportkit.spec import BATCH, SEQUENCE, TOTAL, Slot
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in (BATCH, SEQUENCE, TOTAL))
 _SAMPLES = (2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 64, 65, 100)
 _LONGEST = 2**24
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STRIDE_ORDER = ("ge", "should_swap")  # the functions of torch that compare two strides
 
 
 class Sizes:
@@ -55,8 +57,7 @@ class Sizes:
             expr = self.rewrite(guard.expr)
             frame = guard.sloc.framework_loc
             place = f"{os.path.basename(frame.filename)}:{frame.lineno}" if hasattr(frame, "lineno") else frame
-            layout_only = expr.has(sympy.Ne) and not _is_model_code(frame)
-            if expr == sympy.true or layout_only or not expr.free_symbols <= {B, S, T}:
+            if expr == sympy.true or _is_about_layout(expr, frame) or not expr.free_symbols <= {B, S, T}:
                 continue
             limit = _longest(expr)
             if limit is None:
@@ -69,8 +70,10 @@ class Sizes:
         return shortest if shortest < _LONGEST else None
 
 
-def _is_model_code(place: Any) -> bool:
-    return hasattr(place, "filename") and not place.filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+def _is_about_layout(guard: Any, place: Any) -> bool:
+    """Whether torch itself asked, to find out if a tensor is contiguous or in which order its strides lie."""
+    file = getattr(place, "filename", _TORCH)
+    return file.startswith(_TORCH) and (guard.has(sympy.Ne) or getattr(place, "name", "") in _STRIDE_ORDER)
 
 
 def _longest(guard: Any) -> int | None:

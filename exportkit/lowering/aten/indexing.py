@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from exportkit.lowering.aten.table import Result, translates
-from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, broadcast, dims, typed
+from exportkit.lowering.emitter import BOOL, INT64, RESHAPES, Emitter, Value, broadcast, dims, made_by, typed
 
 
 @translates("embedding")
@@ -23,6 +23,15 @@ def _gather(g: Emitter, out: Result, x: Value, axis: int, index: Value, *_: Any)
     return g.op("GatherElements", x, index, axis=axis)
 
 
+def _counts_along(g: Emitter, index: Value, size: Any, rank: int) -> int | None:
+    """The axis of a broadcast of this rank along which `index` counts from 0 to `size`, if it does nothing else."""
+    source = index
+    while node := made_by(source, *RESHAPES):
+        source = node.inputs[0]
+    shape = (1,) * (rank - len(dims(index))) + dims(index)
+    return shape.index(size) if source is g.arange(size) and size in shape else None
+
+
 @translates("index")
 def _index(g: Emitter, out: Result, x: Value, indices: list[Value | None]) -> Value | None:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -34,6 +43,9 @@ def _index(g: Emitter, out: Result, x: Value, indices: list[Value | None]) -> Va
     if axes != list(range(len(axes))):
         return None
     shape = broadcast(*map(dims, given.values()))
+    places = [_counts_along(g, index, size, len(shape)) for index, size in zip(given.values(), dims(x), strict=False)]
+    if None not in places and places == sorted(set(places)):  # type: ignore[type-var]
+        return g.reshape(x, out.dims)  # every element in its own order, as when a mask function reads the mask
     columns = [g.reshape(g.expand(g.cast(index, INT64), shape), (*shape, 1)) for index in given.values()]
     return g.op("GatherND", x, g.concat(columns, -1))
 

@@ -1,0 +1,54 @@
+"""Steps of an ONNX graph in which each growing state's buffer is both its past and its present."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from exportkit.cache.layout import State
+from exportkit.runtime.onnx import OnnxRunner
+from exportkit.runtime.runner import Feed, Memory, Output
+
+_BY_TOKEN = ("logits", "last_hidden_state")
+
+
+class Binding:
+    """Appends to the growing states of `buffers`, and replaces its fixed-size ones."""
+
+    def __init__(self, runner: OnnxRunner, buffers: State) -> None:
+        self.runner, self._buffers, self._io = runner, buffers, runner.session.io_binding()
+        self._fixed = [slot for slot in runner.slots if not slot.axis]
+        self._widths = {each.name: each.shape[2] for each in runner.session.get_outputs() if each.name in _BY_TOKEN}
+        self._decoded: dict[str, np.ndarray] = {}  # the outputs of one-token steps, which stay bound
+        for slot in runner.slots:
+            if slot.axis:
+                buffer = buffers[slot.key].numpy()
+                self.capacity: int = buffer.shape[slot.axis]
+                self._io.bind_input(slot.past, "cpu", 0, buffer.dtype.type, buffer.shape, buffer.ctypes.data)
+                self._bind_output(slot.present, buffer)
+
+    def _bind_output(self, name: str, array: np.ndarray) -> np.ndarray:
+        self._io.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        return array
+
+    def _token_outputs(self, batch: int, length: int) -> dict[str, np.ndarray]:
+        found = {}
+        for name, width in self._widths.items():
+            shape = (batch, 1 if self.runner.last_only and name == "logits" else length, width)
+            found[name] = self._bind_output(name, np.empty(shape, np.float32))
+        return found
+
+    def run(self, feed: Feed) -> Output:
+        batch, length = feed.positions.shape
+        for name, array in self.runner.token_inputs(feed).items():
+            self._io.bind_cpu_input(name, array)
+        states = {}
+        for slot in self._fixed:
+            self._io.bind_cpu_input(slot.past, past := self._buffers[slot.key].contiguous().numpy())
+            states[slot.key] = torch.from_numpy(self._bind_output(slot.present, np.empty(past.shape, past.dtype)))
+        arrays = self._decoded if length == 1 and self._decoded else self._token_outputs(batch, length)
+        self._decoded = arrays if length == 1 else {}
+        self.runner.session.run_with_iobinding(self._io)
+        self._buffers |= states
+        found = {name: torch.from_numpy(array.copy() if length == 1 else array) for name, array in arrays.items()}
+        return Output(found["logits"], Memory(self._buffers), found.get("last_hidden_state"))
