@@ -22,9 +22,10 @@ from exportkit.parity.scenarios import Scenario, scenarios_for
 from exportkit.probe import Probe, probe
 from exportkit.report import Report
 from exportkit.runtime.eager import EagerRunner
+from exportkit.runtime.edits import exact_activations, expose_sums
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner, Tensor
-from exportkit.runtime.session import exact_activations, expose_sums, for_checking
+from exportkit.runtime.session import for_checking
 from exportkit.spec import DecoderSpec
 
 

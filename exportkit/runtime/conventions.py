@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from exportkit.errors import InputError
-from exportkit.runtime.session import read_graph
+from exportkit.runtime.edits import read_graph
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch")
 KEEP_INPUTS = ("num_logits_to_keep", "logits_to_keep")

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from exportkit.errors import InputError
 from exportkit.manifest import ONNX_GRAPH, ONNX_LOOKUP, PT2_GRAPH, PT2_LOOKUP, Manifest
+from exportkit.runtime.edits import GraphEdit
 from exportkit.runtime.flat import FlatRunner, load_program
 from exportkit.runtime.onnx import OnnxRunner
-from exportkit.runtime.session import CPU, GraphEdit, SessionSettings, open_session, require_onnxruntime
+from exportkit.runtime.session import CPU, SessionSettings, open_session, require_onnxruntime
 
 
 def open_folder(

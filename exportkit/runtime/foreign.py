@@ -10,8 +10,9 @@ import torch
 
 from exportkit.errors import InputError
 from exportkit.runtime.conventions import KEEP_INPUTS, Interface, Port, graphs_at
+from exportkit.runtime.edits import GraphEdit
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
-from exportkit.runtime.session import GraphEdit, SessionSettings, open_session
+from exportkit.runtime.session import SessionSettings, open_session
 from exportkit.spec import DecoderSpec, Slot
 
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime
 from packaging.version import Version
 
 from exportkit.errors import InputError, brief
-from exportkit.files import require_inside
+from exportkit.runtime.edits import GraphEdit, read_graph
 
 CPU = "CPUExecutionProvider"
 _SMALL_MODEL = 2e8  # parameters
-GraphEdit = Callable[[onnx.ModelProto], None]
 
 
 @dataclass(frozen=True)
@@ -54,19 +52,6 @@ def require_onnxruntime(minimum: str | None) -> None:
         )
 
 
-def read_graph(path: Path) -> onnx.ModelProto:
-    """A graph without its external weights."""
-    try:
-        model = onnx.load(str(path), load_external_data=False)
-    except Exception as error:
-        raise InputError(f"{path} is no readable ONNX file ({brief(error)}). Copy or export it again.") from error
-    for tensor in model.graph.initializer:
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                require_inside(entry.value, path)
-    return model
-
-
 def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> Any:
     """`edits` change the graph in memory only."""
     options = onnxruntime.SessionOptions()
@@ -92,19 +77,3 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> An
     if failed := [name for name in settings.names if name not in session.get_providers()]:
         raise InputError(f"{failed[0]} is installed but did not start. Check its drivers and libraries, or use {CPU}.")
     return session
-
-
-def expose_sums(model: onnx.ModelProto) -> None:
-    """Make every sum an output. The residual stream is among them, whichever tool built the graph."""
-    known = {output.name for output in model.graph.output}
-    for node in model.graph.node:
-        names = node.output[:1] if node.op_type == "Add" else node.output[3:] if node.op_type.startswith("Skip") else []
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and name not in known)
-
-
-def exact_activations(model: onnx.ModelProto) -> None:
-    """Make quantized products round nothing but their weights."""
-    for node in model.graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
