@@ -24,5 +24,5 @@ def run():
             shutil.rmtree(out, ignore_errors=True)
             return seconds
 
-        found = summary(in_turns({name: lambda name=name: timing(name) for name in commands}, 3), "builder")
+        found = summary(in_turns({name: lambda name=name: timing(name) for name in commands}, 5), "builder")
     return {"cost": {name: row | {"peak": peaks[name]} for name, row in found.items()}}

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,14 @@ from benchmarks.peers import CACHE, checkpoint
 THREADS = 2
 SESSIONS = 3
 EXPORT = [sys.executable, "-m", "exportkit", "export"]
+
+# A child's peak starts at its parent's size, so a small process stands in between.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def in_turns(sides, rounds):
@@ -44,15 +51,13 @@ def summary(seconds, base):
     }
 
 
-def measured(command, env=None):
+def measured(command):
     """The seconds and the peak resident bytes of a whole process."""
-    start = time.perf_counter()
-    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        errors = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} failed:\n{errors.decode()[-2000:]}")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    done = subprocess.run([sys.executable, "-c", _MEASURE, *command], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
+    seconds, peak = done.stdout.split()
+    return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 @functools.cache
