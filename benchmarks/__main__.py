@@ -31,6 +31,7 @@ def draw(results):
             right.plot(*point, "o", color=OURS if "exportkit" in name else THEIRS)
             right.annotate(name, point, (6, 2), textcoords="offset points")
     right.set(title="Quantized: lower and smaller is better", xlabel="MiB", ylabel="KL", yscale="log", xlim=(60, 340))
+    right.margins(y=0.12)
     figure.savefig(ROOT / "docs" / "benchmarks.png", dpi=110)
 
 
