@@ -1,5 +1,6 @@
 """fp32 SmolLM2 in a plain onnxruntime loop: decoding, the first token, and size."""
 
+import time
 from functools import partial
 
 import torch
@@ -8,6 +9,11 @@ import exportkit
 from benchmarks.peers import exported
 from benchmarks.support import SESSIONS, THREADS, Loop, graph_bytes, in_turns, ours, rotating, summary
 from exportkit.bench import timed
+
+
+def first_token_seconds(model):
+    time.sleep(0.05)  # lets the last side's threads stop spinning
+    return timed(model, torch.arange(100, 2148)[None], 1).first
 
 
 def run():
@@ -21,11 +27,11 @@ def run():
     for past in (128, 2048):
         sides = {name: rotating(partial(loop.seconds, 1, past, steps=4) for loop in loops[name]) for name in loops}
         results[f"decode after {past}"] = summary(in_turns(sides, 63), "builder")
-    loops = {"builder": loops["builder"][0], "mobius": loops["mobius"][0]}
-    loops["builder, last token"] = Loop(exported("builder-last"))
-    sides = {name: partial(loop.seconds, 2048, 0) for name, loop in loops.items()}
-    lm = exportkit.load(ours("--logits", "last"), threads=THREADS)  # feeds the same graph in chunks
-    sides["exportkit --logits last"] = lambda: timed(lm, torch.arange(100, 2148)[None], 1).first
-    in_turns(sides, 1)
-    results["first of 2048"] = summary(in_turns(sides, 9), "builder")
+    del loops["exportkit"]
+    loops["builder, last token"] = [Loop(exported("builder-last")) for _ in range(SESSIONS)]
+    sides = {name: rotating(partial(loop.seconds, 2048, 0) for loop in loops[name]) for name in loops}
+    models = [exportkit.load(ours("--logits", "last"), threads=THREADS) for _ in range(SESSIONS)]
+    sides["exportkit --logits last"] = rotating(partial(first_token_seconds, model) for model in models)
+    in_turns(sides, SESSIONS)
+    results["first of 2048"] = summary(in_turns(sides, 21), "builder")
     return results
