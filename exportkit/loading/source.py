@@ -49,7 +49,8 @@ class Source(ABC):
         """The same, holding all its weights."""
 
     def _describe(self, dtypes: set[str]) -> None:
-        self.notes = [f"The weights are {' and '.join(sorted(dtypes))}; they were upcast to fp32."] if dtypes else []
+        stored = " and ".join(sorted(dtypes))
+        self.notes = [f"The source has {stored} weights, which were upcast to fp32 on loading."] if dtypes else []
         if self.config.get_text_config() is not self.config:
             self.notes.append(f"Only the text decoder of this multimodal {self.config.model_type} model was exported.")
 
