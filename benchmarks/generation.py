@@ -9,7 +9,7 @@ import transformers
 
 import exportkit
 from benchmarks.peers import checkpoint, exported
-from benchmarks.support import SESSIONS, THREADS, in_turns, ours, rotating, summary
+from benchmarks.support import SESSIONS, THREADS, in_turns, ours, rotating, settle, summary
 from exportkit.bench import timed
 
 PROMPT, NEW = 32, 64
@@ -32,7 +32,7 @@ def genai_generate(model, ids):
 
 def seconds(function, *arguments):
     def timing():
-        time.sleep(0.2)  # lets the last side's threads stop spinning
+        settle(0.2)
         start = time.perf_counter()
         function(*arguments)
         return time.perf_counter() - start

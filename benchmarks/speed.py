@@ -1,18 +1,17 @@
 """fp32 SmolLM2 in a plain onnxruntime loop: decoding, the first token, and size."""
 
-import time
 from functools import partial
 
 import torch
 
 import exportkit
 from benchmarks.peers import exported
-from benchmarks.support import SESSIONS, THREADS, Loop, graph_bytes, in_turns, ours, rotating, summary
+from benchmarks.support import SESSIONS, THREADS, Loop, graph_bytes, in_turns, ours, rotating, settle, summary
 from exportkit.bench import timed
 
 
 def first_token_seconds(model):
-    time.sleep(0.05)  # lets the last side's threads stop spinning
+    settle()
     return timed(model, torch.arange(100, 2148)[None], 1).first
 
 

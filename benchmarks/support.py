@@ -34,6 +34,11 @@ def in_turns(sides, rounds):
     return found
 
 
+def settle(seconds=0.05):
+    """Let the last side's threads stop spinning."""
+    time.sleep(seconds)
+
+
 def rotating(functions):
     """Calls each in its turn. Where a session's weights land in memory moves its speed by 3%, so sides have several."""
     turns = itertools.cycle(functions)
@@ -101,7 +106,7 @@ class Loop:
 
     def seconds(self, new, past, steps=1):
         """The median time of a step."""
-        time.sleep(0.05)  # lets the last side's threads stop spinning
+        settle()
         times = []
         for step in range(steps):
             start = time.perf_counter()
