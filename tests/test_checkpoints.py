@@ -228,6 +228,13 @@ def test_a_disabled_adapter_stays_out(out):
         assert_exports_as(tiny_model("llama"), adapted, out)
 
 
+def test_an_adapter_that_cannot_be_merged_is_refused(out):
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM")
+    with pytest.raises(InputError, match="can't be merged into the weights"):
+        exportkit.export(peft.get_peft_model(tiny_model("llama"), settings), out)
+    assert not out.exists()
+
+
 def test_an_export_and_a_checkpoint_are_told_apart(checkpoint, folder, out):
     with pytest.raises(InputError, match="is an export, not a checkpoint"):
         exportkit.export(folder, out)
