@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,8 @@ from exportkit.probe import call
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
+# glibc keeps the freed chunks that lie between live activations, gigabytes of them in a large model, unless asked
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,8 @@ class Matrix:
         for rows in row_chunks(self.shape):
             read = self.skeleton.read
             yield rows, read(self.tensor, slice(None), rows).T if self.transposed else read(self.tensor, rows)
+        if _trim_heap:
+            _trim_heap(ctypes.c_size_t(0))
 
 
 Watch = Callable[[Matrix, Tensor], None]
