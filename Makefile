@@ -5,7 +5,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
 OLD := 4.47.1 4.57.6
 CORE := tests/test_patches.py tests/test_cache.py tests/test_export.py
 
-.PHONY: setup demo test test-old test-real lint zoo peers interop bench
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: setup demo test test-slow test-old test-real lint zoo peers interop bench
 
 setup: .venv/.installed
 
@@ -19,6 +21,9 @@ demo: setup
 
 test: setup
 	$(PYTEST)
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 # An older transformers goes in a folder of its own, ahead of the installed one, so that all share one torch.
 .cache/transformers-%/.installed: | setup

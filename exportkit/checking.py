@@ -138,7 +138,7 @@ class Checker:
         opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
         exact = [exact_activations] if options.quantize else []
         inside = partial(opened, *exact, expose_sums) if options.format == "onnx" else None
-        subject = Subject(partial(opened, *exact), TOLERANCE[options.dtype], inside)
+        subject = Subject(partial(opened, *exact), TOLERANCE[options.dtype], inside, manifest)
         report = self._report(subject, self._dequantized if options.quantize else self._eager, opened)
         if options.target == "web":
             report.notes.append("Several new tokens onto a filled cache ran a row at a time, as the web target needs.")

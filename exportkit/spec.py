@@ -54,6 +54,13 @@ class DecoderSpec:
     max_length: int | None = None  # most tokens, padding included, that the traced code is right for
     thresholds: dict[str, int] = field(default_factory=dict)  # lengths at which the model's behaviour changes
     refill_at: int | None = None  # generate() recomputes the cache when a sequence outgrows this length
+    splits_calls: bool = True  # a long call may run as several shorter ones
+
+    def refusal(self, batch: int, new: int, total: int) -> str | None:
+        """Why the graph raises on a call of these sizes, if it does."""
+        if self.max_length and total > self.max_length:
+            return f"This model can represent {self.max_length} tokens, and the sequence has reached {total}."
+        return None
 
     @property
     def limit(self) -> int | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from exportkit import progress
 from exportkit.cache.layout import with_history
 from exportkit.errors import brief
+from exportkit.manifest import Manifest
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
 from exportkit.parity.reference import Reference, own_rounding, play, record, take
 from exportkit.parity.scenarios import Scenario
@@ -31,6 +32,7 @@ class Subject:
     open: Callable[[], Runner]
     tolerance: Tolerance
     open_inside: Callable[[], Runner] | None = None  # a runner that also returns its activations
+    manifest: Manifest | None = None  # of a folder that `load` would run
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,14 +17,12 @@ from exportkit.errors import InputError, brief
 from exportkit.files import read_json
 from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.inputs import as_mask, checked_feed, checked_tokens, refuse_others
-from exportkit.runtime.runner import Feed, Tensor
+from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import CPU, SessionSettings
 from exportkit.runtime.threads import torch_threads
-from exportkit.spec import ROPE_SWITCH
-
-CHUNK = 512  # tokens of a long prompt in one step
 
 
 @dataclass
@@ -121,34 +118,8 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
             if use_cache is False and attention_mask is None and bool((feed.positions.diff() != 1).any()):
                 raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
             with torch_threads(self._torch_threads):
-                logits, hidden = self._run(feed, held, logits_to_keep)
+                logits, hidden = run_in_chunks(self._runner, self._manifest, feed, held, self._shared, logits_to_keep)
         return ExportedOutput(logits, held, held, hidden)
-
-    def _cuts(self, feed: Feed, keep: int) -> list[int]:
-        length = feed.tokens.shape[1]
-        whole = feed.passes(self._manifest.spec.thresholds.get(ROPE_SWITCH))  # frequencies follow a call's last token
-        cuts = {0, length, *(() if whole else range(0, length, CHUNK))}
-        if self._runner.last_only:  # such a graph gives several tokens' logits only one at a time
-            cuts |= set(range(max(length - keep + 1, 1), length))
-        return sorted(cuts)
-
-    def _run(self, feed: Feed, cache: ExportedCache, keep: int) -> tuple[Tensor, Tensor | None]:
-        total = feed.mask.shape[1]
-        if feed.tokens.shape[1] == 1:
-            output = cache.advance(self._runner, feed, self._shared, total)
-            return output.logits, output.hidden
-        logits: list[Tensor] = []
-        hidden: list[Tensor] = []
-        for start, end in itertools.pairwise(self._cuts(feed, keep)):
-            part = feed.part(start, end)
-            output = cache.advance(self._runner, part, self._shared, total)
-            if self._runner.last_only and logits and keep <= 1:
-                logits = [torch.where(part.kept.any(1)[:, None, None], output.logits, logits[0])]
-            else:
-                logits.append(output.logits[:, -keep:].clone() if 0 < keep < end - start else output.logits)
-            hidden += [] if output.hidden is None else [output.hidden]
-        joined = logits[0] if len(logits) == 1 else torch.cat(logits, dim=1)
-        return joined[:, -keep:], torch.cat(hidden, dim=1) if hidden else None
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Any = None, inputs_embeds: Any = None, **kwargs: Any
