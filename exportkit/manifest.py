@@ -6,6 +6,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,7 +15,7 @@ from exportkit.files import read_json, require_inside
 from exportkit.options import GraphOptions
 from exportkit.spec import DecoderSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "exportkit.json"
 PARITY = "parity.json"
 ONNX_GRAPH = "onnx/model.onnx"
@@ -43,6 +44,15 @@ class Digest:
     def of(cls, path: Path) -> Digest:
         with path.open("rb") as file:
             return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Of one source weight. `exportkit.quantize.fingerprints` says how it is taken and compared."""
+
+    shape: tuple[int, ...]
+    norm: float
+    projections: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,7 @@ class Manifest:
     versions: dict[str, str]
     graph_files: dict[str, Digest]
     other_files: list[str]
+    weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name, where the graph holds them rounded
 
     @property
     def files(self) -> set[str]:
@@ -107,7 +118,7 @@ class Manifest:
                     f"{folder} has format_version {version}, and this exportkit reads up to {FORMAT_VERSION}. "
                     "Upgrade exportkit, or export the model again."
                 )
-            manifest = TypeAdapter(cls).validate_python(data)
+            manifest = TypeAdapter(cls).validate_python(_from_version_1(data) if version == 1 else data)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{path} is damaged ({brief(error)}). Export the model again.") from error
         if (PT2_GRAPH if manifest.options.format == "pt2" else ONNX_GRAPH) not in manifest.graph_files:
@@ -132,3 +143,8 @@ class Manifest:
         for name in self.other_files:
             if name in _REQUIRED or (name.endswith(".json") and (folder / name).exists()):
                 read_json(folder / name)
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept no fingerprints. Every other field that it lacks has a default."""
+    return data | {"format_version": FORMAT_VERSION, "weights": {}}
