@@ -5,25 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import sympy
 
-from exportkit.errors import ExportError
-from exportkit.tracing.sizes import B, S, T
+from exportkit.lowering import kernels, size_arithmetic
+from exportkit.tracing.sizes import S, T
 
 Value = ir.Value
 Dims = tuple[Any, ...]  # each an int, or a sympy expression in B, S and T
 FLOAT, HALF, INT64, INT32, BOOL = (ir.DataType[name] for name in ("FLOAT", "FLOAT16", "INT64", "INT32", "BOOL"))
+DOUBLE = ir.DataType.DOUBLE
 MICROSOFT = "com.microsoft"
 OURS = "exportkit"  # the domain of nodes that a later pass replaces
 END = 2**63 - 1
+_PAST = sympy.Dummy(integer=True, nonnegative=True)
 RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
-_ARITHMETIC = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "Mod": "Mod", "PythonMod": "Mod"}
-_RELATIONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 
 
 def dims(value: Value) -> Dims:
@@ -53,7 +53,7 @@ def broadcast(*shapes: Dims) -> Dims:
 
 
 def _never_zero(size: Any) -> bool:
-    return isinstance(size, int) or (size.free_symbols <= {B, S, T} and size.xreplace({B: 1, S: 1, T: 1}) != 0)
+    return isinstance(size, int) or bool(size.xreplace({T: S + _PAST}).is_positive)
 
 
 class Emitter:
@@ -61,6 +61,7 @@ class Emitter:
         """With `outer`, this is the body of a loop, and its constants live in the outer graph."""
         self.graph, self._outer = graph, outer
         self.symbols: dict[Any, Callable[[], Value]] = {}  # int64 [1], made on demand: an unused node gets dropped
+        self.kernels: kernels.Kernels = outer.kernels if outer else kernels.OLDEST
         self._made: dict[Any, Any] = {}
         self._numbers: Any = outer._numbers if outer else itertools.count()
 
@@ -111,9 +112,19 @@ class Emitter:
         return list(self._made[key].outputs)
 
     def op(self, op_type: str, *inputs: Value | None, dtype: Any = None, shape: Any = None, **attributes: Any) -> Value:
-        """A node with one output, by default of its first input's type."""
+        """A node with one output, by default of its first input's type. A type without a kernel gets a stand-in."""
+        first = kernels.first_operand(op_type)
+        data = inputs[first] if op_type in self.kernels else None
+        if data is not None and (wide := self.computing_type(op_type, data)) != data.dtype:
+            widened = [self.cast(each, wide) if each and each.dtype == data.dtype else each for each in inputs[first:]]
+            result = dtype if op_type in kernels.FIXED_RESULT else wide
+            value = self.op(op_type, *inputs[:first], *widened, dtype=result, shape=shape, **attributes)
+            return self.cast(value, dtype or data.dtype)
         (value,) = self.node(op_type, inputs, **attributes)
         return typed(value, dtype or value.dtype, shape)
+
+    def computing_type(self, op_type: str, data: Value) -> ir.DataType:
+        return kernels.computing_type(self.kernels, op_type, data.dtype or FLOAT)
 
     def math(self, op_type: str, *operands: Any, dtype: Any = None, result: Any = None, **attributes: Any) -> Value:
         """An elementwise node on values, numbers and sizes, all brought to `dtype` or else to the first value's."""
@@ -146,35 +157,33 @@ class Emitter:
 
     def size(self, expr: Any) -> Value:
         """A size, or arithmetic on sizes, as a [1] tensor. It is computed once, from the graph's inputs."""
-        if isinstance(expr, int) or expr.is_Integer:
-            return self.const([int(expr)])
-        if expr.is_Number:
-            return self.const([float(expr)], FLOAT)
-        if expr in self.symbols:
-            return self.symbols[expr]()
-        kind, parts = type(expr).__name__, [self.size(part) for part in expr.args]
-        dtype = FLOAT if any(part.dtype == FLOAT for part in parts) else INT64
-        if kind in _ARITHMETIC:
-            return reduce(lambda a, b: self.math(_ARITHMETIC[kind], a, b, dtype=dtype), parts)
-        if kind in ("FloorDiv", "CleanDiv"):
-            return self.floor_divide(parts[0], parts[1])
-        if kind in ("Pow", "PowByNatural", "FloatPow"):
-            return self.math("Pow", *parts, dtype=dtype)
-        if kind in ("IntTrueDiv", "FloatTrueDiv"):
-            return self.math("Div", *parts, dtype=FLOAT)
-        if kind in ("ToFloat", "TruncToInt"):
-            return self.cast(parts[0], FLOAT if kind == "ToFloat" else INT64)
-        if kind in ("FloorToInt", "CeilToInt"):
-            return self.cast(self.math(kind.removesuffix("ToInt"), parts[0], dtype=FLOAT), INT64)
-        if getattr(expr, "rel_op", None) in _RELATIONS:
-            return self.math(_RELATIONS[expr.rel_op], *parts, dtype=dtype, result=BOOL)
-        raise ExportError(f"The model computes a size, {expr}, that exportkit can't express in ONNX.")
+        return size_arithmetic.computed(self, expr)
+
+    def _fmod(self, left: Value, right: Value) -> tuple[Value, Value]:
+        """C's remainder of floats, and where Python's differs: there its sign is not the divisor's."""
+        rest = self.math("Mod", left, right, fmod=1)
+        signs = self.math("Mul", self.math("Sign", rest), self.math("Sign", right))
+        return rest, self.math("Less", signs, 0, result=BOOL)
+
+    def remainder(self, left: Any, right: Any, dtype: ir.DataType = INT64) -> Value:
+        """Python's `%`."""
+        left, right = self.cast(left, dtype), self.cast(right, dtype)
+        if not dtype.is_floating_point():
+            return self.math("Mod", left, right)
+        rest, differs = self._fmod(left, right)
+        return self.where(differs, self.math("Add", rest, right), rest, dtype)
 
     def floor_divide(self, left: Any, right: Any, dtype: ir.DataType = INT64) -> Value:
-        if dtype.is_floating_point():
-            return self.math("Floor", self.math("Div", left, right, dtype=dtype))
-        whole = self.math("Sub", left, self.math("Mod", left, right, dtype=dtype), dtype=dtype)
-        return self.math("Div", whole, right)
+        """Python's `//`. It is not the floor of the rounded quotient: 1.0 // 0.1 is 9."""
+        left, right = self.cast(left, dtype), self.cast(right, dtype)
+        if not dtype.is_floating_point():  # in int64, since the difference may not fit a narrower type
+            whole = self.math("Sub", left, self.remainder(left, right), dtype=INT64)
+            return self.cast(self.math("Div", whole, right), dtype)
+        rest, differs = self._fmod(left, right)
+        quotient = self.math("Sub", self.math("Div", self.math("Sub", left, rest), right), differs)
+        below = self.math("Floor", quotient)
+        nearest = self.math("Add", below, self.math("Greater", self.math("Sub", quotient, below), 0.5, result=BOOL))
+        return self.where(self.math("Equal", right, 0, result=BOOL), self.math("Div", left, right), nearest, dtype)
 
     def sizes(self, shape: Sequence[Any]) -> Value:
         if all(isinstance(size, int) for size in shape):

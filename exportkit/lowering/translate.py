@@ -13,10 +13,10 @@ from torch.fx.node import map_arg
 
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
-from exportkit.lowering import fallback, mutation
-from exportkit.lowering.aten import OPERATORS, Result
-from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, typed
+from exportkit.lowering import kernels, mutation
+from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value
 from exportkit.lowering.graph import Graph
+from exportkit.lowering.operators import lower_operator
 from exportkit.lowering.tensors import StreamedTensor
 from exportkit.options import GraphOptions
 from exportkit.tracing import markers
@@ -29,19 +29,13 @@ _ASSERTIONS = ("_assert", "sym_constrain_range")
 _PREFIX = "model."  # of FlatDecoder's parameters
 
 
-def _plain_name(name: str) -> str:
-    """`add_` is `add`, and `__ior__` is `__or__`."""
-    if name in ("__ior__", "__iand__", "__ixor__"):
-        return "__" + name[3:]
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
 class _Translator:
     def __init__(self, trace: Trace, skeleton: Skeleton, options: GraphOptions) -> None:
         trace.program = mutation.functional(trace.program)
         self.trace, self.skeleton, self.sizes = trace, skeleton, trace.sizes()
         self.graph = Graph.empty(trace.spec, options, skeleton)
         self.g: Emitter = self.graph.g
+        self.g.kernels = kernels.OLDEST if options.target == "portable" else kernels.RECENT
         model = skeleton.model
         self.tensors = dict(
             [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
@@ -125,35 +119,7 @@ class _Translator:
             return self._marked(node, env, *args)
         if not isinstance(node.target, torch._ops.OpOverload):
             raise ExportError(f"The model uses {name}, which exportkit can't translate to ONNX. Try --format pt2.")
-        return self._operator(node, env, args, map_arg(node.kwargs, env.__getitem__))
-
-    def _operator(self, node: Node, env: dict[Node, Any], args: Any, kwargs: Any) -> Any:
-        traced, target = node.meta["val"], node.target
-        many = isinstance(traced, list | tuple)
-        results = [self._result(each) for each in (traced if many else [traced])]
-        rest = target._schema.arguments[len(args) :]  # type: ignore[union-attr]
-        arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
-        name, overload = target.__name__.split(".")  # type: ignore[union-attr]
-        translation = OPERATORS.get(f"{_plain_name(name)}.{overload}") or OPERATORS.get(_plain_name(name))
-        values = translation and translation(self.g, results if many else results[0], *map(_listed, arguments))
-        if values is None:
-            values = fallback.splice(self.g, node, [env[each] for each in node.all_input_nodes])
-        elif not many:
-            values = [values]
-        finished = [self._finished(value, result) for value, result in zip(values, results, strict=True)]
-        return finished if many else finished[0]
-
-    def _result(self, traced: torch.Tensor) -> Result:
-        shape = tuple(self.sizes.of(size) for size in traced.shape)
-        if traced.is_complex():
-            return Result((*shape, 2), from_torch_dtype(traced.dtype.to_real()), is_complex=True)
-        return Result(shape, from_torch_dtype(traced.dtype))
-
-    def _finished(self, value: Value, result: Result) -> Value:
-        for axis, size in enumerate(result.dims):
-            if isinstance(size, sympy.Symbol) and size not in self.g.symbols:  # a size that depends on data
-                self.g.define(size, value, axis)
-        return self.g.cast(typed(value, value.dtype, result.dims), result.dtype)
+        return lower_operator(self.g, node, env, self.sizes.of)
 
     def _marked(self, node: Node, env: dict[Node, Any], value: Value, kind: str, name: str) -> Value:
         if kind == markers.EMBEDDINGS:
@@ -185,10 +151,6 @@ class _Translator:
         self._walk(nodes[start + 1 : end + 1], env)
         self.present |= {key: env[present] for key, (_, present) in states.items()}
         return env[nodes[end]]
-
-
-def _listed(argument: Any) -> Any:
-    return list(argument) if isinstance(argument, list | tuple) else argument
 
 
 def translate(trace: Trace, skeleton: Skeleton, options: GraphOptions) -> Graph:

@@ -107,7 +107,7 @@ def _cummax(g: Emitter, out: list[Result], x: Value, axis: int) -> Any:
     pairs = g.where(earlier, g.reshape(moved, (*rest, 1, length)), g.reshape(moved, (*rest, length, 1)), out[0].dtype)
     values = g.op("ReduceMax", pairs, g.const([-1]), keepdims=0, shape=dims(moved))
     chosen = g.math("And", earlier, g.math("Equal", pairs, g.reshape(values, (*rest, length, 1)), result=BOOL))
-    places = g.op("ArgMax", g.cast(chosen, INT64), axis=-1, keepdims=0, select_last_index=1, shape=dims(moved))
+    places = g.op("ArgMax", chosen, axis=-1, keepdims=0, select_last_index=1, dtype=INT64, shape=dims(moved))
     return g.swap(values, axis, -1), g.swap(places, axis, -1)
 
 
