@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from exportkit import compat
@@ -15,6 +16,7 @@ from exportkit.loading.weights import Skeleton
 from exportkit.lowering.emitter import FLOAT, HALF, Emitter, Value, dims, made_by, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.tensors import StreamedTensor
+from exportkit.quantize.bias import only_masks, within_half
 from exportkit.quantize.streaming import Matrix, Streaming, Tensor
 from exportkit.quantize.tables import compressible, replace_lookups
 
@@ -22,6 +24,7 @@ LIMIT = float(np.finfo(np.float16).max) / 8  # other text may reach further than
 CACHE = 0  # the key of the cache's range, among the ids of weights
 _ROWS = 2  # of calibration text at once, and four times that in all
 _CARRIERS = ("Split", "Reshape", "Transpose")
+_BIAS, _SINK = 10, 11  # among the inputs of GroupQueryAttention
 
 
 def measure_ranges(skeleton: Skeleton, ids: Tensor) -> dict[int, float]:
@@ -92,12 +95,16 @@ def _halve_cache(graph: Graph) -> None:
         for user, index in users:
             user.replace_input_with(index, g.cast(past, FLOAT))
     for node in graph.nodes("GroupQueryAttention"):
-        # The lowest fp32 is -inf in fp16, which would make a padded query's softmax NaN.
-        node.replace_input_with(10, g.math("Max", node.inputs[10], -4 * LIMIT))
+        node.replace_input_with(_BIAS, within_half(g, node.inputs[_BIAS]))
         _run_in_half(graph, node)
     for index, name in enumerate(graph.output_names):
         if name.endswith((".key", ".value")):
             g.graph.outputs[index] = _to_half(g, g.graph.outputs[index])
+
+
+def _has_bias_beside_sink(node: ir.Node) -> bool:
+    bias, sink = (*node.inputs, None)[_BIAS : _SINK + 1]
+    return sink is not None and bias is not None and not only_masks(bias)
 
 
 def halve(graph: Graph, ranges: dict[int, float]) -> None:
@@ -110,7 +117,9 @@ def halve(graph: Graph, ranges: dict[int, float]) -> None:
         widened = made_by(node.inputs[0], "Cast")
         if node.inputs[1].dtype == HALF if node.op_type == "Linear" else widened and widened.inputs[0].dtype == HALF:
             _run_in_half(graph, node)
-    if ranges.get(CACHE, max(ranges.values(), default=0.0)) <= LIMIT:
-        _halve_cache(graph)
-    else:
+    if ranges.get(CACHE, max(ranges.values(), default=0.0)) > LIMIT:
         graph.facts.notes.append("The cache and attention stay in fp32: their values come near fp16's limit.")
+    elif any(map(_has_bias_beside_sink, graph.nodes("GroupQueryAttention"))):
+        graph.facts.notes.append("The cache and attention stay in fp32: fp16 can't hold a bias beside attention sinks.")
+    else:
+        _halve_cache(graph)
