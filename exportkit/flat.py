@@ -12,7 +12,7 @@ from exportkit.cache.layout import State, state_of
 from exportkit.errors import InputError
 from exportkit.options import GraphOptions, Logits
 from exportkit.patching.engine import patched
-from exportkit.probe import Probe, call, probe
+from exportkit.probe import Probe, call, describe
 from exportkit.spec import Slot
 
 Tensor = torch.Tensor
@@ -48,7 +48,7 @@ class FlatDecoder(torch.nn.Module):
         self.model: Any = model
         self.training = model.training
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
-        self._found = _probe or probe(model)
+        self._found = _probe or describe(model)
         self._slots: tuple[Slot, ...] = self._found.spec.slots
 
     @classmethod

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from exportkit import compat
 from exportkit.cache.layout import CacheLayout, Path, is_state, leaves, slot_of
 from exportkit.errors import ExportError, brief
+from exportkit.loading.standin import StandInWeights
 from exportkit.patching.engine import patched, unpatched
 from exportkit.spec import ROPE_SWITCH, DecoderSpec, Slot
 
@@ -23,6 +25,12 @@ _THRESHOLDS = {
     "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
 }
 _DEFAULT_SCAN_CHUNK = 64  # the delta-rule kernels' own, which no config states
+_SUPPLIED = {  # to every call of a graph, though a caller of the model may leave them out
+    "position_ids": "position_ids that count from 0",
+    "attention_mask": "an attention_mask of ones",
+    "use_cache": "use_cache=True",
+}
+_SAME_ANSWER = 1e-3  # of the largest logit
 
 
 @dataclass(frozen=True)
@@ -39,13 +47,28 @@ class Probe:
 
 def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
     """One forward pass, with the cache and the inputs that this model's forward takes."""
-    if "position_ids" not in inspect.signature(type(model).forward).parameters:
-        inputs.pop("position_ids", None)
     if cache is None and inputs.get("use_cache", True):
         cache = compat.starting_cache(model)
     if cache is not None:
         inputs[compat.cache_argument(model)] = cache
-    return model(**{"use_cache": True, "return_dict": True, **inputs})
+    return _enter(model, {"use_cache": True, "return_dict": True, **inputs})
+
+
+def _enter(model: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+    """In a traceback, this frame marks where our code ends and the model's begins."""
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        inputs.pop("position_ids", None)
+    return model(**inputs)
+
+
+def is_models_own(error: BaseException) -> bool:
+    """Whether the model's code raised this in `call`, and neither a hook of ours nor a lack of memory did."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        return False
+    modules = ((frame, frame.f_globals.get("__name__", "")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    # a patch only wraps the model's code
+    ours = [frame for frame, name in modules if name.startswith("exportkit.") and ".patching." not in name]
+    return bool(ours) and ours[-1].f_code is _enter.__code__
 
 
 def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -88,14 +111,21 @@ def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
     return dict(sorted(slots.items(), key=lambda item: (item[1].layer, order.get(item[1].name, 2), item[1].name)))
 
 
+def _size(config: Any, name: str) -> int | None:
+    size = getattr(config, name, None)
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def _position_table(model: torch.nn.Module, config: Any) -> int | None:
     """The config's maximum is a hard limit only if the model fails there."""
-    size = getattr(config, "max_position_embeddings", None)
-    if not isinstance(size, int) or size < 1 or _rope_switch(config):
+    size = _size(config, "max_position_embeddings")
+    if size is None or _rope_switch(config):
         return None
     try:
         _prefill(model, 1, 1, start=size, use_cache=False)
-    except (IndexError, RuntimeError):
+    except (IndexError, RuntimeError) as error:
+        if not is_models_own(error):
+            raise
         return size
     return None
 
@@ -145,21 +175,85 @@ def _run(model: Any, context: Callable[[], AbstractContextManager[Any]], failure
         max_positions=max_positions,
         thresholds=_thresholds(config, list(slots.values())),
         refill_at=_refill_at(model, config),
+        context_length=_size(config, "max_position_embeddings"),
+        attention_heads=_size(config, "num_attention_heads") or 1,
     )
     return Probe(spec, CacheLayout(cache, slots), failure)
 
 
-def probe(model: torch.nn.Module) -> Probe:
-    """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
+def _answer(model: Any, found: Probe, left_out: Collection[str]) -> torch.Tensor:
+    """The logits for a few tokens, with padding's id among them, which some models look for."""
+    ids = torch.arange(3, 9)[None] % found.spec.token_count
+    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if isinstance(padding, int) and 0 <= padding < found.spec.token_count:
+        ids[0, 2] = padding
+    inputs = {"position_ids": torch.arange(6)[None], "attention_mask": torch.ones_like(ids), "use_cache": True}
+    inputs = {name: value for name, value in inputs.items() if name not in left_out} | {"input_ids": ids}
+    if found.cache_failure:
+        inputs["use_cache"] = False
+    elif (cache := compat.starting_cache(model)) is not None:
+        inputs[compat.cache_argument(model)] = cache
+    with torch.no_grad(), StandInWeights():
+        logits = _enter(model, inputs | {"return_dict": True})["logits"]
+    return logits.nan_to_num(0, 0, 0).masked_fill(logits < -1e30, 0)  # a token that is ruled out has no scale
+
+
+def _require_same_answer(model: Any, found: Probe) -> None:
+    """The check gives the graph and the model the same inputs, so it can't see that one of those changes the answer."""
+    supplied = _answer(model, found, ())
+
+    def changes(left_out: Collection[str]) -> bool | None:
+        """None if the model needs these, so that its callers supply them too."""
+        try:
+            own = _answer(model, found, left_out)
+        except Exception as error:
+            if not is_models_own(error):
+                raise
+            return None
+        return bool((own - supplied).abs().max() > _SAME_ANSWER * supplied.abs().max())
+
+    together = changes(_SUPPLIED)
+    if together is False:
+        return
+    causes = [name for name in _SUPPLIED if changes([name])] or (list(_SUPPLIED) if together else [])
+    if causes:
+        given = " and ".join(_SUPPLIED[name] for name in causes)
+        raise ExportError(
+            f"{type(model).__name__} answers differently when it is given {given} than when it is not. An export "
+            "always supplies that, so it would not answer as the model does. Make the model's forward treat both "
+            "alike, or trace exportkit.FlatDecoder and feed it your own inputs."
+        )
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
     try:
         with unpatched():
-            try:
-                return _run(model, nullcontext, None)
-            except AttributeError as error:
-                _prefill(model, 1, 2, use_cache=False)
-                return _run(model, patched, brief(error))
+            yield
     except ExportError:
         raise
     except Exception as error:
+        if not is_models_own(error):
+            raise ExportError(f"The model can't be probed: {brief(error)}.") from error
         hint = " If an edit refers to your half-precision modules, call model.float() first." * ("dtype" in str(error))
         raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}.{hint}") from error
+
+
+def describe(model: torch.nn.Module) -> Probe:
+    """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
+    with _probing():
+        try:
+            return _run(model, nullcontext, None)
+        except AttributeError as error:
+            if not is_models_own(error):
+                raise
+            _prefill(model, 1, 2, use_cache=False)
+            return _run(model, patched, brief(error))
+
+
+def probe(model: torch.nn.Module) -> Probe:
+    """Describe an fp32 model in eval mode, and refuse it if its export would answer `model(ids)` differently."""
+    found = describe(model)
+    with _probing():
+        _require_same_answer(model, found)
+    return found

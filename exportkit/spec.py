@@ -55,6 +55,8 @@ class DecoderSpec:
     thresholds: dict[str, int] = field(default_factory=dict)  # lengths at which the model's behaviour changes
     refill_at: int | None = None  # generate() recomputes the cache when a sequence outgrows this length
     splits_calls: bool = True  # a long call may run as several shorter ones
+    context_length: int | None = None  # the positions that the config states. Most models run on past them
+    attention_heads: int = 1
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""
