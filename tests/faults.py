@@ -80,6 +80,43 @@ def window_off_by_one(s):
     s.set(s.attention(1), local_window_size=5)
 
 
+def window_of(size):
+    """Give layer 0 this window. Its mask holds the model's own window too, so it is left out."""
+
+    def plant(s):
+        s.set(s.attention(0), local_window_size=size)
+        s.attention(0).input[10] = ""
+
+    return plant
+
+
+def past_measured_by_its_tensor(s):
+    """Right where a past is as long as its contents, which a shared buffer is not."""
+    sizes = s.add("Shape", "past_key_values.0.key", start=2, end=3), s.add("Shape", "input_ids", start=1, end=2)
+    excess = s.add("Sub", s.add("Add", *sizes), s.add("Shape", "attention_mask", start=1, end=2))
+    factor = s.add("Add", s.add("Cast", excess, to=onnx.TensorProto.FLOAT), s.constant(1, np.float32))
+    s.attention(0).input[0] = s.add("Mul", s.attention(0).input[0], factor)
+
+
+def past_of_padding_alone(s):
+    """Wrong where a row's past holds no token, as after the first chunk of a left-padded prompt."""
+    new, axis = s.add("Shape", "input_ids", start=1, end=2), s.constant([1], np.int64)
+    past = s.add("Slice", "attention_mask", s.constant([0], np.int64), s.add("Neg", new), axis)
+    seen = s.add("ReduceSum", s.add("Cast", past, to=onnx.TensorProto.FLOAT), axis)
+    has_past = s.add("Cast", s.add("Shape", past, start=1, end=2), to=onnx.TensorProto.BOOL)
+    wrong = s.add("And", has_past, s.add("Equal", seen, s.constant(0, np.float32)))
+    factor = s.add("Where", s.add("Unsqueeze", wrong, axis), s.constant(2, np.float32), s.constant(1, np.float32))
+    s.attention(0).input[0] = s.add("Mul", s.attention(0).input[0], factor)
+
+
+def mask_ignored_beyond(length):
+    def plant(s):
+        near = s.add("Less", s.add("Shape", "attention_mask", start=1, end=2), s.constant(length, np.int64))
+        s.attention(0).input[10] = s.add("Where", near, s.attention(0).input[10], s.constant(0, np.float32))
+
+    return plant
+
+
 def rows_reversed(s):
     bounds = [s.constant([value], np.int64) for value in (-1, -(2**31), 0, -1)]
     s.change_present(1, 2, lambda present: ("Slice", present, *bounds))

@@ -146,13 +146,17 @@ def test_a_branch_at_a_far_length_becomes_a_limit_that_the_graph_enforces(out):
         lm._runner.run(exportkit.runtime.runner.Feed.of(ones, ones), None)
 
 
-def test_a_far_window_runs_only_when_thorough(out):
+def test_thorough_adds_real_prefills(out):
     model = tiny_model("mistral", num_hidden_layers=1, sliding_window=600, max_position_embeddings=2048)
     exportkit.export(model, out, check=False)
-    quick = exportkit.check(out, model, scenarios="sliding-window")
-    assert (quick.passed, quick.scenarios[0].status) == (False, "not run")
-    assert "--thorough" in quick.scenarios[0].reason
-    assert_all_passed(exportkit.check(out, model, scenarios="sliding-*", thorough=True))
+    report = exportkit.check(out, model, scenarios="sliding-*", thorough=True)
+    assert_all_passed(report)
+    assert {each.name: each.steps[0].step for each in report.scenarios} == {
+        "sliding-window": "step 0 (prefill)",
+        "sliding-window-tiled": "step 1 (decode)",
+        "sliding-window-prompt": "step 0 (prefill)",
+        "sliding-window-prompt-tiled": "step 1 (append)",
+    }
 
 
 @needs_v5

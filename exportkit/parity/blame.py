@@ -8,6 +8,7 @@ from exportkit import progress
 from exportkit.errors import ExportkitError
 from exportkit.parity.check import Plan, Subject, among, run_scenarios
 from exportkit.parity.compare import TOLERANCE
+from exportkit.parity.reference import NOT_FINITE
 from exportkit.report import ScenarioResult
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Runner
@@ -21,7 +22,7 @@ def blame_stages(
     last: str,
 ) -> None:
     """Set each failure's `stage`. `earlier` stages are rebuilt in order, and `last` is the one that was checked."""
-    unexplained = {failure.name: failure for failure in failures}
+    unexplained = {failure.name: failure for failure in failures if not failure.reason.startswith(NOT_FINITE)}
     for stage, open_stage in earlier.items():
         if not unexplained:
             return

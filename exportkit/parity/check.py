@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 
 from exportkit import progress
 from exportkit.cache.layout import with_history
-from exportkit.errors import brief
+from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.manifest import Manifest
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
-from exportkit.parity.reference import Reference, own_rounding, play, record, take
-from exportkit.parity.scenarios import Scenario
+from exportkit.parity.reference import Reference, own_rounding, play, record, short_disagreement, take
+from exportkit.parity.scenarios import Scenario, without_tiling
+from exportkit.parity.shipped import play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
 from exportkit.report import Divergence, ScenarioResult
 from exportkit.runtime.eager import EagerRunner
@@ -46,8 +47,9 @@ class _Case:
 
     @property
     def _swaps(self) -> list[int]:
-        """The steps before which the sides swap caches: each append, and the last. None if eager has no cache."""
-        steps = self.scenario.steps if self.reference.outputs[0].memory.state else ()
+        """The steps before which the sides swap caches: each append, and the last. None if eager has no cache,
+        or if they start from the same one."""
+        steps = self.scenario.steps if self.reference.outputs[0].memory.state and not self.scenario.tiled else ()
         return [
             index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
         ]
@@ -66,15 +68,24 @@ class _Case:
         rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
         self.evidence.steps.append(Compared(label, found, rows))
 
-    def graph_turn(self, graph: Runner) -> None:
-        outputs = play(graph, self.scenario)
+    def _play(self, runner: Runner, manifest: Manifest | None = None) -> Iterator[Output]:
+        past = self.reference.past(self.scenario, self.spec)
+        return play_as_loaded(runner, manifest, self.scenario, past) if manifest else play(runner, self.scenario, past)
+
+    def graph_turn(self, graph: Runner, manifest: Manifest | None) -> None:
+        """Our own folders run as `load` runs them. The swaps then take the plain path of other runtimes."""
+        outputs = self._play(graph, manifest)
         for index, step in enumerate(self.scenario.steps):
             with self._attempting(step.name):
                 self._note(index, step.name, output := next(outputs), graph)
             if self.evidence.raised:
                 return
             if index + 1 in self._swaps:
-                self.graph_caches[index + 1] = output.memory
+                self.graph_caches[index + 1] = Memory({key: each.clone() for key, each in output.memory.state.items()})
+        if manifest and self.scenario.chunk and self.evidence.error <= self.tolerance.limit:
+            first = self.scenario.steps[0]
+            with self._attempting(label := f"{first.name}, in one plain call"):
+                self._note(0, label, take(graph, first, None), graph)
         self._swap(
             graph, {index: self.reference.outputs[index - 1].memory for index in self._swaps}, "the graph on eager's"
         )
@@ -83,8 +94,10 @@ class _Case:
         eager.restart()
         self._swap(eager, self.graph_caches, "eager on the graph's")
         if self.evidence.error > self.tolerance.quiet:
-            eager.restart()
             self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
+        if self.scenario.tiled and (wrong := self.evidence.first_unexplained(self.tolerance)):
+            steps = self.scenario.steps[: self.evidence.steps.index(wrong[0]) + 1]
+            self.reference.excuse = short_disagreement(eager, self.scenario.tiled, steps)
 
     def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
         axes = {slot.key: slot.axis for slot in self.spec.slots}
@@ -106,7 +119,7 @@ class _Case:
             return divergence
         index = names.index(divergence.step)
         expected, chosen = self.reference.outputs[index].activations, watched(self.scenario.steps[index].feed)
-        output = next(each for turn, each in enumerate(play(inside, self.scenario)) if turn == index)
+        output = next(each for turn, each in enumerate(self._play(inside)) if turn == index)
         values = [at(each, chosen) for each in output.activations if each.is_floating_point()]
         shown = len(expected) if divergence.layer is None else divergence.layer
         if not 0 < shown <= len(expected) or not any(each.shape == expected[0].shape for each in values):
@@ -123,29 +136,51 @@ class _Case:
     def result(self) -> ScenarioResult:
         if self.reference.excuse:
             return ScenarioResult(self.scenario.name, "not run", self.reference.excuse)
+        if self.reference.fault:
+            return ScenarioResult(self.scenario.name, "failed", self.reference.fault)
         return judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
+
+
+@contextmanager
+def _stopping(scenario: Scenario) -> Iterator[None]:
+    """An error in the check itself ends it, with no verdict."""
+    try:
+        yield
+    except ExportkitError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"The check broke down in {scenario.name} ({type(error).__name__}: {brief(error)}), so it has no verdict. "
+            "If memory ran out, free some, or leave that scenario out with --skip. Otherwise please report it."
+        ) from error
 
 
 def _played(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
     progress.step("Running the eager model")
     eager = open_eager()
     spec = eager.found.spec
-    cases = [_Case(scenario, record(eager, scenario), spec, subject.tolerance) for scenario in plan(spec, draw)]
-    live = [case for case in cases if not case.reference.excuse]
+    scenarios = [without_tiling(each, spec) if eager.found.cache_failure else each for each in plan(spec, draw)]
+    cases = []
+    for scenario in scenarios:
+        with _stopping(scenario):
+            cases.append(_Case(scenario, record(eager, scenario), spec, subject.tolerance))
+    live = [case for case in cases if not (case.reference.excuse or case.reference.fault)]
     eager.close()
 
     progress.step("Running the graph")
     graph = subject.open()
     with torch_threads(None if isinstance(graph, FlatRunner) else 1):  # torch's idle threads would spin beside it
         for case in live:
-            case.graph_turn(graph)
+            with _stopping(case.scenario):
+                case.graph_turn(graph, subject.manifest)
     del graph
 
     if any(case.graph_caches or case.evidence.error > subject.tolerance.quiet for case in live):
         progress.step("Running the eager model on the graph's caches")
         eager = open_eager()
         for case in live:
-            case.eager_turn(eager)
+            with _stopping(case.scenario):
+                case.eager_turn(eager)
         eager.close()
     return cases
 

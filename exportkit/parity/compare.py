@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from exportkit.runtime.runner import Feed, Output, Tensor
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 from exportkit.spec import DecoderSpec, Slot
 
 
@@ -38,13 +38,15 @@ def difference(actual: Tensor, expected: Tensor) -> Difference:
     if actual.shape != expected.shape or not expected.numel():
         return INCOMPARABLE
     actual, expected = actual.float(), expected.float()
-    if float(expected.min()) < _FORBIDDEN:
+    lowest, highest = map(float, expected.aminmax())
+    if lowest < _FORBIDDEN:
         agreed = (expected < _FORBIDDEN) & (actual < _FORBIDDEN)
         actual, expected = actual.masked_fill(agreed, 0), expected.masked_fill(agreed, 0)
-    absolute = float((actual - expected).abs().max())
+        lowest, highest = map(float, expected.aminmax())
+    absolute = float((actual - expected).abs_().max())
     if not math.isfinite(absolute):
         return INCOMPARABLE
-    return Difference(absolute / max(float(expected.abs().max()), 1e-30), absolute)
+    return Difference(absolute / max(-lowest, highest, 1e-30), absolute)
 
 
 def watched(feed: Feed) -> Tensor:
@@ -58,12 +60,16 @@ def at(values: Tensor, chosen: Tensor) -> Tensor:
     return values[chosen] if values.shape[:2] == chosen.shape else values
 
 
-def slimmed(output: Output, feed: Feed) -> Output:
-    """What is worth keeping of a reference step."""
+def slimmed(output: Output, feed: Feed, only_new: bool = False) -> Output:
+    """What is worth keeping of a reference step. With `only_new`, that is only its own tokens' keys and values."""
+    state = {
+        key: each[:, :, -feed.tokens.shape[1] :].clone() if only_new and key.endswith((".key", ".value")) else each
+        for key, each in output.memory.state.items()
+    }
     chosen = watched(feed)
     hidden = None if output.hidden is None else at(output.hidden, chosen)
     activations = [at(each, chosen) for each in output.activations]
-    return Output(output.logits[chosen], type(output.memory)(output.memory.state), hidden, activations)
+    return Output(output.logits[chosen], Memory(state), hidden, activations)
 
 
 def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
@@ -77,6 +83,8 @@ def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) ->
     if not length <= actual.shape[2] <= total or len(actual) != len(mask):
         return INCOMPARABLE
     kept = mask[:, total - length :] != 0
+    if kept.all():
+        return difference(actual[:, :, -length:], expected)
     return difference(actual[:, :, -length:].transpose(1, 2)[kept], expected.transpose(1, 2)[kept])
 
 

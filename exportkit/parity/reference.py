@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from exportkit.cache.layout import State
 from exportkit.errors import brief
 from exportkit.parity.compare import TOLERANCE, Difference, difference, differences, slimmed, watched
 from exportkit.parity.scenarios import Scenario, Step
+from exportkit.parity.tiling import PERIOD, tiled
+from exportkit.probe import is_models_own
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
-from exportkit.spec import ROPE_SWITCH
+from exportkit.spec import ROPE_SWITCH, DecoderSpec
 
 _JOLTS = 2
+NOT_FINITE = "eager's own output holds a NaN or an infinity"
 
 
 @dataclass
 class Reference:
     outputs: list[Output] = field(default_factory=list)  # slimmed, one for each step
     excuse: str = ""
+    fault: str = ""  # why no graph can pass
+    short: State | None = None  # the cache that a tiled past is made from
+
+    def past(self, scenario: Scenario, spec: DecoderSpec) -> State | None:
+        """What both sides start from. It is large, so it is made anew for each."""
+        return self.short and tiled(self.short, spec.slots, scenario.steps[0].feed.past, scenario.amplify)
 
 
 def take(runner: Runner, step: Step, past: Memory | None) -> Output:
     return runner.run(step.feed, past if past is None or step.order is None else past.reordered(step.order))
 
 
-def play(runner: Runner, scenario: Scenario) -> Iterator[Output]:
+def play(runner: Runner, scenario: Scenario, state: State | None = None) -> Iterator[Output]:
     """Each step's output, with the runner's own cache fed back."""
-    past = None
+    past = None if state is None else Memory(state)
+    del state  # a long past is let go after the first step
     for step in scenario.steps:
         output = take(runner, step, past)
         yield output
@@ -64,30 +76,83 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
                 eager.without_cache(Feed.of(solo, torch.ones_like(solo)))[0],
             )
     for what, pair in pairs.items():
-        if (error := difference(*pair).error) > TOLERANCE["fp32"].limit:
+        if TOLERANCE["fp32"].limit < (error := difference(*pair).error) < math.inf:
             return f"eager disagrees with itself by {error:.1e}, on {what}"
     return ""
 
 
+def _is_finite(output: Output) -> bool:
+    """A logit of -inf only rules a token out."""
+    return bool((output.logits < math.inf).all())
+
+
+def _fails_only_on_padding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> bool:
+    """Whether eager is finite on the same tokens unpadded. A mask of -inf makes a padded query's softmax NaN."""
+    steps = scenario.steps
+    if all(step.feed.mask.all() for step in steps):
+        return False
+    unpadded = [replace(step, feed=Feed.of(step.feed.tokens, torch.ones_like(step.feed.mask))) for step in steps]
+    past = reference.past(scenario, eager.found.spec)
+    return all(map(_is_finite, play(eager, Scenario("unpadded", tuple(unpadded)), past)))
+
+
+def _shortened(prefill: Step, steps: Sequence[Step]) -> Scenario:
+    """These steps after the last few tokens of a long prefill."""
+    total, short = 0, []
+    for step in (prefill, *steps):
+        tokens = step.feed.tokens[:, -PERIOD:]
+        total += tokens.shape[1]
+        short.append(Step(step.name, Feed.of(tokens, tokens.new_ones(len(tokens), total))))
+    return Scenario("shortened", tuple(short))
+
+
+def _played(eager: EagerRunner, scenario: Scenario, reference: Reference) -> None:
+    eager.restart()
+    if scenario.tiled:
+        reference.short = next(play(eager, _shortened(scenario.tiled, ()))).memory.state
+    outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
+    reference.outputs = [slimmed(next(outputs), step.feed, bool(scenario.tiled)) for step in scenario.steps]
+    del outputs
+    turns = zip(scenario.steps, reference.outputs, strict=True)
+    if broken := next((step for step, output in turns if not _is_finite(output)), None):
+        if _fails_only_on_padding(eager, scenario, reference):
+            reference.excuse = "eager disagrees with itself: it gives NaN with padding, and not without"
+        else:
+            reference.fault = f"{NOT_FINITE} at {broken.name}"
+    elif not scenario.tiled:
+        reference.excuse = _self_disagreement(eager, scenario, reference.outputs)
+
+
 def record(eager: EagerRunner, scenario: Scenario) -> Reference:
-    if scenario.excuse:
-        return Reference(excuse=scenario.excuse)
+    """Only an exception of the model's own excuses a scenario."""
+    reference = Reference(excuse=scenario.excuse)
     try:
-        eager.restart()
-        outputs = [
-            slimmed(output, step.feed) for step, output in zip(scenario.steps, play(eager, scenario), strict=True)
-        ]
-        return Reference(outputs, _self_disagreement(eager, scenario, outputs))
+        if not scenario.excuse:
+            _played(eager, scenario, reference)
     except Exception as error:
-        return Reference(excuse=f"eager fails on it: {brief(error)}")
+        if not is_models_own(error):
+            raise
+        reference.excuse = f"eager fails on it: {brief(error)}"
+    if reference.excuse and reference.short and scenario.tiled:
+        # If we filled its cache wrongly, the model fails on a short one too, and this raises.
+        eager.restart()
+        take(eager, _shortened(scenario.tiled, scenario.steps).steps[1], Memory(reference.short))
+    return reference
+
+
+def short_disagreement(eager: EagerRunner, prefill: Step, steps: Sequence[Step]) -> str:
+    """No pass without a cache can stand for a tiled past, so eager is tried on the same steps after a short one."""
+    return record(eager, _shortened(prefill, steps)).excuse
 
 
 def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> dict[str, float]:
     """By tensor: how far rounding alone moves eager on these tokens. Some inputs amplify it a hundredfold."""
     found: list[dict[str, Difference]] = []
-    with eager.rounding_differently():
-        for _ in range(_JOLTS):
-            turns = zip(scenario.steps, play(eager, scenario), reference.outputs, strict=True)
+    for seed in range(_JOLTS):
+        eager.restart()
+        with eager.rounding_differently(seed):
+            outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
+            turns = zip(scenario.steps, outputs, reference.outputs, strict=True)
             found += [
                 differences(output, expected, step.feed, eager.found.spec, False) for step, output, expected in turns
             ]

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import fnmatch
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from exportkit.errors import InputError
 from exportkit.options import CheckOptions
+from exportkit.parity.reach import QUICK_REACH, is_cheap, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
 from exportkit.spec import DecoderSpec
 
-QUICK_REACH = 512  # the farthest threshold that a check crosses without --thorough
+_FAR = 2048  # tokens, which every model is taken to
+_FAR_PADDED = 640  # in each of two rows
+_NEAR = 80  # the short scenarios come about this far
+_APPEND = 4  # new tokens at once, onto a tiled past
+_SMALL_CHUNK = 3
+_CHUNKED = ("left-pad-row1", "right-pad-row1", "second-turn-padded")
 
 # A step is each row's mask over its new tokens, or the order into which the rows are put before the next one.
 Plan = Sequence[Sequence[str] | tuple[int, ...]]
@@ -52,6 +58,9 @@ class Scenario:
     name: str
     steps: tuple[Step, ...]
     excuse: str = ""  # why it can't be run
+    tiled: Step | None = None  # a prefill before the steps that nobody runs: both sides get a tiled cache in its place
+    amplify: bool = True  # the values of that cache
+    chunk: int | None = None  # tokens in a step of our own graphs, in place of the many that `load` takes
 
 
 def _steps(plan: Plan, spec: DecoderSpec, seed: int) -> Iterator[Step]:
@@ -78,33 +87,108 @@ def _from_prompt(ids: Tensor) -> Iterator[Step]:
         yield Step(f"step {index} ({'decode' if index else 'prefill'})", whole.part(end - 1 if index else 0, end))
 
 
-def scenarios_for(
-    spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = (), draw: int = 0
-) -> list[Scenario]:
-    plans = dict(_PLANS)
-    excuses: dict[str, str] = {}
-    for name, size in spec.thresholds.items():
-        if spec.limit and size + 4 > spec.limit:
-            continue  # no sequence can cross it
-        more = min(size + 2, 70, (spec.limit or 2**31) - size - 3)
-        crossings = {
-            name: [["1" * max(size - 2, 1)], *_decode(4), ["1" * more], *_decode(1)],
-            f"{name}-prompt": [["1" * (size + 3)], *_decode(1)],
-        }
-        plans |= crossings
-        if size > QUICK_REACH and not options.thorough:
-            excuses |= dict.fromkeys(crossings, f"it lies at {size:,} tokens; --thorough runs it")
+def _refusal(spec: DecoderSpec, feeds: Sequence[Feed]) -> str:
+    """Why the graph does not take one of these calls."""
+    for feed in feeds:
+        (batch, total), new = feed.mask.shape, feed.tokens.shape[1]
+        if spec.limit and total > spec.limit:
+            return f"the model holds only {spec.limit} tokens"
+        if reason := spec.refusal(batch, new, total):
+            return f"the graph does not take its sizes. {reason}"
+    return ""
 
-    found = []
-    for name, plan in plans.items():
-        steps = (
-            () if name in excuses else tuple(_steps(plan, spec, zlib.crc32(f"{name} {options.seed} {draw}".encode())))
-        )
-        if steps and spec.limit and steps[-1].feed.mask.shape[1] > spec.limit:
-            excuses[name] = f"the model holds only {spec.limit} tokens"
-        found.append(Scenario(name, steps, excuses.get(name, "")))
-    found += [Scenario(f"prompt-{number}", tuple(_from_prompt(ids))) for number, ids in enumerate(prompts, 1)]
+
+@dataclass(frozen=True)
+class _Planner:
+    spec: DecoderSpec
+    options: CheckOptions
+    draw: int
+
+    def made(self, name: str, plan: Plan, tiled: bool = False) -> Scenario:
+        steps = tuple(_steps(plan, self.spec, zlib.crc32(f"{name} {self.options.seed} {self.draw}".encode())))
+        played = steps[1:] if tiled else steps
+        excuse = _refusal(self.spec, [step.feed for step in played])
+        # Another draw follows one that amplified rounding, and large values may have been the cause.
+        return Scenario(name, played, excuse, steps[0] if tiled else None, amplify=not self.draw)
+
+    def short(self) -> Iterator[Scenario]:
+        for name, plan in _PLANS.items():
+            scenario = self.made(name, plan)
+            parts = (
+                step.feed.part(start, start + _SMALL_CHUNK)
+                for step in scenario.steps
+                for start in range(0, step.feed.tokens.shape[1], _SMALL_CHUNK)
+            )
+            is_chunked = name in _CHUNKED and not _refusal(self.spec, list(parts))
+            yield replace(scenario, chunk=_SMALL_CHUNK) if is_chunked else scenario
+
+    def distant(self, name: str, batch: int, length: int, plan: Callable[[bool], Plan]) -> Iterator[Scenario]:
+        """With a tiled past. --thorough gives the name to a real prefill, and keeps the tiled one, which is sharper."""
+        names = {name: False, f"{name}-tiled": True} if self.options.thorough else {name: True}
+        for each, tiled in names.items():
+            excuse = out_of_reach(self.spec, batch, length, tiled)
+            yield Scenario(each, (), excuse) if excuse else self.made(each, plan(tiled), tiled)
+
+    def crossings(self, name: str, size: int) -> Iterator[Scenario]:
+        """Decoding across a threshold, and one call that crosses it."""
+        room = longest(self.spec, 1, 1, size + 80) - size
+        if room < _APPEND:
+            return  # no sequence can cross it
+
+        def decoding(tiled: bool) -> Plan:
+            if tiled:
+                return [["1" * (size - 1)], *_decode(2), ["1" * min(_APPEND, room - 1)]]
+            return [["1" * max(size - 2, 1)], *_decode(4), ["1" * min(size + 2, 70, room - 3)], *_decode(1)]
+
+        def at_once(tiled: bool) -> Plan:
+            return [["1" * (size - 2)], ["1" * 5]] if tiled else [["1" * (size + 3)], *_decode(1)]
+
+        for each, plan in ((name, decoding), (f"{name}-prompt", at_once)):
+            if size <= QUICK_REACH:
+                yield self.made(each, plan(False))
+            elif name != "scan-chunk":
+                yield from self.distant(each, 1, size, plan)
+            else:  # it counts the tokens of one call, so no past leads up to it
+                excuse = "" if self.options.thorough else f"it needs a prefill of {size:,} tokens; --thorough runs it"
+                excuse = out_of_reach(self.spec, 1, size, tiled=False) or excuse
+                yield Scenario(each, (), excuse) if excuse else self.made(each, plan(False))
+
+    def far(self, most: int) -> Iterator[Scenario]:
+        """Masks and hooks can change at lengths that no config names."""
+        total = longest(self.spec, 1, _APPEND, most)
+        if total > _NEAR:
+            alone = [["1" * (total - _APPEND - 1)], *_decode(1), ["1" * _APPEND]]
+            yield from self.distant("far", 1, total, lambda _: alone)
+        total = longest(self.spec, 2, 1, min(most, _FAR_PADDED))
+        if total > _NEAR:
+            padded = [[("1" * (total // 2)).zfill(total - 1), "1" * (total - 1)], *_decode(1, 2)]
+            yield from self.distant("left-pad-far", 2, total, lambda _: padded)
+
+
+def scenarios_for(
+    spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = (), draw: int = 0, foreign: bool = False
+) -> list[Scenario]:
+    """A `foreign` graph's tables may end at the positions that the config states, so `far` stays within them."""
+    planner = _Planner(spec, options, draw)
+    found = list(planner.short())
+    for name, size in spec.thresholds.items():
+        found += planner.crossings(name, size)
+    found += planner.far(min(_FAR, spec.context_length or _FAR) if foreign else _FAR)
+    for number, ids in enumerate(prompts, 1):
+        steps = tuple(_from_prompt(ids))
+        found.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))
     return _chosen(found, options)
+
+
+def without_tiling(scenario: Scenario, spec: DecoderSpec) -> Scenario:
+    """For a reference that can't use a cache: the real prefill, where that is cheap."""
+    if scenario.tiled is None or scenario.excuse:
+        return scenario
+    batch, length = scenario.tiled.feed.mask.shape
+    if is_cheap(spec, batch, length) and not _refusal(spec, [scenario.tiled.feed]):
+        return Scenario(scenario.name, (scenario.tiled, *scenario.steps))
+    real = scenario.name.removesuffix("-tiled")
+    return Scenario(scenario.name, (), f"eager has no cache to tile; --thorough runs {real} with a real prefill")
 
 
 def _chosen(scenarios: list[Scenario], options: CheckOptions) -> list[Scenario]:

@@ -48,9 +48,9 @@ class EagerRunner:
                 gc.collect(generation)
 
     @contextmanager
-    def rounding_differently(self) -> Iterator[None]:
+    def rounding_differently(self, seed: int = 0) -> Iterator[None]:
         """Meanwhile, move the last bits of every module's output, as another order of summing would."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
 
         def jolt(_: Any, args: Any, output: Any) -> Any:
             if isinstance(output, Tensor) and output.is_floating_point():
@@ -72,16 +72,13 @@ class EagerRunner:
         cache = past and past.native
         if past is not None and past.native is None:
             state = {
-                key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+                key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=_is_overwritten(key))
                 for key, tensor in past.state.items()
             }
             cache = self.found.layout.fill(state, feed.past, forget=True)
         output, activations = self._forward(feed, cache, use_cache=True)
         cache = compat.returned_cache(output)
-        # the next step overwrites all but keys and values in place
-        state = {
-            key: each if key.endswith((".key", ".value")) else each.clone() for key, each in state_of(cache).items()
-        }
+        state = {key: each.clone() if _is_overwritten(key) else each for key, each in state_of(cache).items()}
         return Output(output["logits"], Memory(state, cache), _last_hidden(output), activations)
 
     def _replay(self, feed: Feed, past: Memory | None) -> Output:
@@ -111,6 +108,11 @@ class EagerRunner:
                 hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep))
             output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
         return output, activations
+
+
+def _is_overwritten(key: str) -> bool:
+    """Whether the next step may change this state in place."""
+    return not key.endswith((".key", ".value"))
 
 
 def _last_hidden(output: Any) -> Tensor | None:

@@ -1,0 +1,42 @@
+"""Play a scenario on one of our own folders as `load` runs it: in chunks, on the cache that `load` keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from exportkit.cache.layout import State
+from exportkit.manifest import Manifest
+from exportkit.parity.scenarios import Scenario
+from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.chunks import CHUNK, run_in_chunks
+from exportkit.runtime.runner import Memory, Output, Runner
+
+
+class _TightCache(ExportedCache):
+    """Its buffers have room for one token after the current call, so that a few steps fill and outgrow them."""
+
+    total = 0
+
+    def _grow(self, batch: int, capacity: int) -> None:
+        super()._grow(batch, self.total + 1)
+
+
+def play_as_loaded(runner: Runner, manifest: Manifest, scenario: Scenario, past: State | None) -> Iterator[Output]:
+    """Each step's output. Its state is a view of the cache, which the next step may overwrite."""
+    spec = manifest.spec
+    cache = (_TightCache if scenario.chunk else ExportedCache)(spec, None)
+    if past is not None:
+        held = {slot.key: past.pop(slot.key).to(getattr(torch, slot.dtype)) for slot in spec.slots}
+        cache._hold(held, scenario.steps[0].feed.past)
+        del held  # the cache copies it into its buffers
+    for step in scenario.steps:
+        if step.order is not None:
+            cache.reorder_cache(step.order)
+        if isinstance(cache, _TightCache):
+            cache.total = step.feed.mask.shape[1]
+        logits, hidden = run_in_chunks(
+            runner, manifest, step.feed, cache, manifest.graph.shares_buffer, 0, scenario.chunk or CHUNK
+        )
+        yield Output(logits, Memory(cache.state), hidden)
