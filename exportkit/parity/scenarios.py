@@ -143,12 +143,14 @@ class _Planner:
         def at_once(tiled: bool) -> Plan:
             return [["1" * (size - 2)], ["1" * 5]] if tiled else [["1" * (size + 3)], *_decode(1)]
 
+        by_past = name != "scan-chunk"  # which counts the tokens of one call, so no past leads up to it
         for each, plan in ((name, decoding), (f"{name}-prompt", at_once)):
             if size <= QUICK_REACH:
-                yield self.made(each, plan(False))
-            elif name != "scan-chunk":
+                real = self.made(each, plan(False))
+                yield self.made(each, plan(True), tiled=True) if real.excuse and size > _NEAR and by_past else real
+            elif by_past:
                 yield from self.distant(each, 1, size, plan)
-            else:  # it counts the tokens of one call, so no past leads up to it
+            else:
                 excuse = "" if self.options.thorough else f"it needs a prefill of {size:,} tokens; --thorough runs it"
                 excuse = out_of_reach(self.spec, 1, size, tiled=False) or excuse
                 yield Scenario(each, (), excuse) if excuse else self.made(each, plan(False))

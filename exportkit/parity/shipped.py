@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
-
 from exportkit.cache.layout import State
 from exportkit.manifest import Manifest
 from exportkit.parity.scenarios import Scenario
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.chunks import CHUNK, run_in_chunks
 from exportkit.runtime.runner import Memory, Output, Runner
+from exportkit.spec import DecoderSpec
 
 
 class _TightCache(ExportedCache):
@@ -23,14 +22,22 @@ class _TightCache(ExportedCache):
         super()._grow(batch, self.total + 1)
 
 
+def _holding(state: State, length: int, spec: DecoderSpec) -> ExportedCache:
+    """Converted from a plain list of layers, as a caller's cache would be."""
+    layers = [
+        {"cumulative_length": length} | {slot.name: state[slot.key] for slot in spec.slots if slot.layer == layer}
+        for layer in range(max(slot.layer for slot in spec.slots) + 1)
+    ]
+    return ExportedCache.converted(layers, spec, None)
+
+
 def play_as_loaded(runner: Runner, manifest: Manifest, scenario: Scenario, past: State | None) -> Iterator[Output]:
     """Each step's output. Its state is a view of the cache, which the next step may overwrite."""
-    spec = manifest.spec
-    cache = (_TightCache if scenario.chunk else ExportedCache)(spec, None)
-    if past is not None:
-        held = {slot.key: past.pop(slot.key).to(getattr(torch, slot.dtype)) for slot in spec.slots}
-        cache._hold(held, scenario.steps[0].feed.past)
-        del held  # the cache copies it into its buffers
+    if past is None:
+        cache = (_TightCache if scenario.chunk else ExportedCache)(manifest.spec, None)
+    else:
+        cache = _holding(past, scenario.steps[0].feed.past, manifest.spec)
+    del past  # it is large, and the cache has a copy
     for step in scenario.steps:
         if step.order is not None:
             cache.reorder_cache(step.order)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,7 +20,13 @@ _LOWEST = float(np.finfo(np.float32).min)
 _HIDDEN = float(np.finfo(np.float16).min) / 2  # leaves room for a score, in a kernel that adds them in fp16
 _MOST_LEVELS = 8
 _MOVES = (*RESHAPES, "Expand", "Slice", "Transpose", "Identity")
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Min": min, "Max": max}
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Min": min,
+    "Max": max,
+}
 
 
 def _levels(value: Value) -> set[float] | None:
