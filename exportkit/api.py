@@ -128,13 +128,16 @@ def check(
     thorough: bool = False,
     prompts: PathLike | Sequence[str] | None = None,
     seed: int = 0,
+    max_kl: float | None = None,
+    tolerance: float | None = None,
     adapter: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Report:
     """Compare an exported folder, or any tool's ONNX decoder, with the eager model. Returns the report either way.
 
-    `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves.
+    `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves. `max_kl` and
+    `tolerance` are gates of your own, on the KL from eager and on each scenario's error.
     """
     require_flags(trust_remote_code=trust_remote_code, thorough=thorough)
     graph = as_path(path)
@@ -146,11 +149,10 @@ def check(
         )
     file = as_path(prompts) if isinstance(prompts, str | os.PathLike) else None
     texts = read_prompts(file) if file else as_texts("prompts", prompts or ())  # type: ignore[arg-type]
-    options = CheckOptions(as_texts("scenarios", scenarios), as_texts("skip", skip), thorough, texts, seed)
+    only, skipped = as_texts("scenarios", scenarios), as_texts("skip", skip)
+    options = CheckOptions(only, skipped, thorough, texts, seed, max_kl, tolerance)
     graph = _export_around(graph) or graph
-    manifest = Manifest.read(graph) if (graph / MANIFEST).is_file() else None
-    if manifest:
-        manifest.verify(graph)
+    manifest, edited = _verified(graph, allow_edits=True) if (graph / MANIFEST).is_file() else (None, False)
     if model is None:
         origin = manifest.origin if manifest else Origin()
         if origin.source is None:
@@ -161,13 +163,27 @@ def check(
         from exportkit.checking import Checker
 
         checker = Checker(source, graph, options)
-        report = checker.of_export(manifest, fresh=False) if manifest else checker.of_other_graph()
+        if manifest is None:
+            report = checker.of_other_graph()
+        else:
+            report = checker.of_edited_export(manifest) if edited else checker.of_export(manifest, fresh=False)
     add_replays(
         report,
         source.origin.source,
-        how | {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts)},
+        how | {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts)} | options.gates,
     )
     return report
+
+
+def _verified(folder: Path, allow_edits: bool) -> tuple[Manifest, bool]:
+    """What holds of a whole folder, and whether its graph was edited."""
+    manifest = Manifest.read(folder)
+    if allow_edits and manifest.is_edited(folder):
+        from exportkit.runtime.edited import as_edited
+
+        return as_edited(folder, manifest), True
+    manifest.verify(folder)
+    return manifest, False
 
 
 def _export_around(file: Path) -> Path | None:
@@ -182,11 +198,20 @@ def _export_around(file: Path) -> Path | None:
     )
 
 
-def load(path: PathLike, *, providers: Sequence[Any] | str | None = None, threads: int | None = None) -> ExportedModel:
-    """An exported folder as a model with transformers' `generate`. A .pt2 folder can run code: load only your own."""
+def load(
+    path: PathLike,
+    *,
+    providers: Sequence[Any] | str | None = None,
+    threads: int | None = None,
+    allow_edits: bool = False,
+) -> ExportedModel:
+    """An exported folder as a model with transformers' `generate`. A .pt2 folder can run code: load only your own.
+
+    `allow_edits` accepts an ONNX graph that was rewritten after the export. Run `check` on it first.
+    """
+    require_flags(allow_edits=allow_edits)
     folder = as_path(path)
-    manifest = Manifest.read(folder)
-    manifest.verify(folder)
+    manifest, _ = _verified(folder, allow_edits)
     from exportkit.runtime.model import ExportedModel
     from exportkit.runtime.session import CPU, SessionSettings
 

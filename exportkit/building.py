@@ -11,13 +11,14 @@ from exportkit import compat, progress
 from exportkit.errors import ParityError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.lowering.emitter import Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.storage import store_weights
 from exportkit.lowering.pipeline import STRUCTURE, Pass, run_passes
 from exportkit.lowering.translate import translate
-from exportkit.manifest import FORMAT_VERSION, Digest, GraphFacts, Manifest
+from exportkit.manifest import FORMAT_VERSION, Digest, Fingerprint, GraphFacts, Manifest
 from exportkit.options import GraphOptions
 from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.quality import Expected, score
@@ -25,9 +26,12 @@ from exportkit.probe import probe
 from exportkit.quantize import half, text
 from exportkit.quantize.allocation import FULL, Allocation
 from exportkit.quantize.calibrate import Calibration
+from exportkit.quantize.fingerprints import fingerprints
 from exportkit.quantize.nbits import store_in_blocks
-from exportkit.quantize.streaming import Streaming
-from exportkit.quantize.tables import compressible
+from exportkit.quantize.products import respell_products
+from exportkit.quantize.streaming import Streaming, Tensor
+from exportkit.quantize.tables import compressible, incompressible, weights_of
+from exportkit.quantize.tie import some
 from exportkit.report import Report
 from exportkit.resources import require_disk
 from exportkit.runtime.folder import open_folder
@@ -41,6 +45,17 @@ from exportkit.writing.onnx_files import write_onnx
 _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
 _OTHER_FILES = 2**20
 _MARGIN = 0.9  # each attempt at a KL budget aims this far below it
+_UNSEEN = "calibration saw no product with it"
+
+
+def _note_kept(graph: Graph, weights: list[Value], storage: str, reason: str) -> None:
+    if weights:
+        names = some(str(weight.name) for weight in weights)
+        graph.facts.notes.append(f"Kept {storage}, because {reason}: {names}.")
+
+
+def _note_incompressible(graph: Graph) -> None:
+    _note_kept(graph, incompressible(graph), "in fp32", "the model uses it other than in a plain product or lookup")
 
 
 class _OnnxBuilder:
@@ -53,10 +68,18 @@ class _OnnxBuilder:
         found = probe(self._skeleton.model)
         progress.step("Tracing")
         self._trace = trace_for_onnx(self._skeleton.model, found, options)
+        self._used: list[Tensor] = []  # the model's weights that the graph reads
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """Of a graph that was built with rounded weights. The check sees any change to the others by itself."""
+        if not self._options.rounds_weights:
+            return {}
+        progress.step("Taking the weights' fingerprints")
+        return fingerprints(self._skeleton, self._used)
 
     def build(self) -> Graph:
         graph = self._lowered()
-        if self._options.dtype == "fp32" and not self._options.quantize:
+        if not self._options.rounds_weights:
             return self._written(graph, ())
         tokenizer = load_tokenizer(self._folder, self._source.trust_remote_code)
         if self._options.quantize:
@@ -65,12 +88,21 @@ class _OnnxBuilder:
         progress.step("Measuring the range of the activations")
         ranges = half.measure_ranges(self._skeleton, text.calibration(tokenizer, graph.spec))
         half.choose_half(graph, ranges)
+        _note_incompressible(graph)
+        unseen = [
+            each for each in compressible(graph) if not each.meta["is_table"] and id(each.meta["tensor"]) not in ranges
+        ]
+        _note_kept(graph, unseen, "in fp32", _UNSEEN)
         return self._written(graph, [partial(half.halve, ranges=ranges)])
 
     def _lowered(self) -> Graph:
         progress.step("Lowering to ONNX")
         graph = translate(self._trace, self._skeleton, self._options)
+        graph.tidy()
+        self._used = [weight.meta["tensor"] for weight in weights_of(graph)]
         run_passes(graph, STRUCTURE[self._options.target])
+        if self._options.rounds_weights:
+            run_passes(graph, [respell_products])
         return graph
 
     def _written(self, graph: Graph, precision: Sequence[Pass]) -> Graph:
@@ -84,8 +116,8 @@ class _OnnxBuilder:
         four = {key for key, weight in weights.items() if not weight.meta["is_table"]}
         four = four if self._options.quantize == "int4" else set()
         if four or self._options.max_kl:
-            calibration.run(text.calibration(tokenizer, graph.spec), four)
-        costs = {key: costs for key, costs in calibration.costs.items() if key in weights}
+            calibration.run(text.calibration(tokenizer, graph.spec), set(weights), four)
+        costs = calibration.costs
         sizes = {key: weight.meta["tensor"].numel() for key, weight in weights.items()}
         allocation = Allocation({key: min(costs.get(key, [8])) for key in weights}, sizes, costs)
         allocation.raise_most_sensitive()
@@ -97,13 +129,18 @@ class _OnnxBuilder:
         while True:
             for weight in compressible(graph):
                 weight.meta["storage"] = allocation.bits[id(weight.meta["tensor"])]
+            _note_incompressible(graph)
+            if self._options.quantize == "int4" or budget:
+                products = (each for each in compressible(graph) if not each.meta["is_table"])
+                unseen = [each for each in products if id(each.meta["tensor"]) not in allocation.costs]
+                _note_kept(graph, unseen, "in 8 bits", _UNSEEN)
             self._written(graph, [partial(store_in_blocks, calibration=calibration)])
             shares = [f"{allocation.share(bits):.0%} in {bits} bits" for bits in (4, 8, FULL) if allocation.share(bits)]
             graph.facts.notes.append(f"Of the matrices' weights: {', '.join(shares)}.")
             if budget is None:
                 return graph
             if expected is None:
-                label, ids = text.held_out(tokenizer, graph.spec)
+                label, ids = text.held_out(tokenizer, graph.spec, self._options.logits == "last")
                 logits = Streaming(self._skeleton).run(ids)["logits"][0]
                 expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
             manifest = _manifest(self._source, self._options, graph.spec, graph.facts)
@@ -147,8 +184,10 @@ def build(source: Source, options: GraphOptions, folder: Path) -> Manifest:
     if options.format == "pt2":
         manifest = _manifest(source, options, _build_pt2(source, options, folder), GraphFacts())
     else:
-        graph = _OnnxBuilder(source, options, folder).build()
+        builder = _OnnxBuilder(source, options, folder)
+        graph = builder.build()
         manifest = _manifest(source, options, graph.spec, graph.facts)
+        manifest.weights = builder.fingerprints()
     manifest.graph.notes[:0] = source.notes
     manifest.graph_files = {name: Digest.of(folder / name) for name in _files(folder) if name not in before}
     write_genai_config(source, manifest, folder)

@@ -3,38 +3,53 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from exportkit import progress
-from exportkit.errors import ExportkitError, InputError
+from exportkit.errors import ExportkitError, InputError, brief
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
-from exportkit.manifest import Manifest
+from exportkit.manifest import Manifest, QuantizedMatrix
 from exportkit.options import CheckOptions, GraphOptions
 from exportkit.parity.blame import blame_stages
 from exportkit.parity.check import Subject, run_scenarios
-from exportkit.parity.compare import TOLERANCE
-from exportkit.parity.quality import ANSWER, measure
+from exportkit.parity.compare import TOLERANCE, Tolerance, difference
+from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.scenarios import Scenario, scenarios_for
 from exportkit.probe import Probe, probe
-from exportkit.report import Report
+from exportkit.report import QUALITY, WEIGHTS, Report, ScenarioResult
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.edits import exact_activations, expose_sums
 from exportkit.runtime.folder import open_folder
-from exportkit.runtime.runner import Runner, Tensor
+from exportkit.runtime.runner import Feed, Runner, Tensor
 from exportkit.runtime.session import for_checking
 from exportkit.spec import DecoderSpec
 
+if TYPE_CHECKING:
+    from exportkit.quantize.tie import Tie
 
-def _tokenized(source: Source, folder: Path, prompts: tuple[str, ...]) -> list[Tensor]:
+_MERGE_TOKENS = 8
+
+
+def _tokenizer(source: Source, path: Path) -> Any:
+    """The model's, or else the one beside the graph."""
+    trust = source.trust_remote_code
+    return load_tokenizer(source.tokenizer_folder, trust) or load_tokenizer(
+        path if path.is_dir() else path.parent, trust
+    )
+
+
+def _tokenized(source: Source, path: Path, prompts: tuple[str, ...]) -> list[Tensor]:
     if not prompts:
         return []
-    tokenizer = load_tokenizer(source.tokenizer_folder, source.trust_remote_code) or load_tokenizer(
-        folder, source.trust_remote_code
-    )
+    tokenizer = _tokenizer(source, path)
     if tokenizer is None:
         raise InputError(f"--prompts needs a tokenizer, and {source.name} has none. Save one in the model's folder.")
     found = [tokenizer(prompt, return_tensors="pt")["input_ids"] for prompt in prompts]
@@ -53,12 +68,22 @@ def _require_same_shape(exported: DecoderSpec, model: DecoderSpec, name: str) ->
             raise InputError(f"The graph has {ours}, and {name} has {theirs}. Pass the model that was exported.")
 
 
+@contextmanager
+def _measuring(report: Report) -> Iterator[None]:
+    """A KL that can't be measured fails the check, and the scenarios' results stay."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"measuring the KL raised {type(error).__name__}: {brief(error)}"
+        report.scenarios.append(ScenarioResult(QUALITY, "failed", reason))
+
+
 class Checker:
     """Checks one graph against one source. The eager model is loaded for each of its turns, and probed once."""
 
     def __init__(self, source: Source, path: Path, options: CheckOptions) -> None:
         self._source, self._path, self._options = source, path, options
-        self._prompts = _tokenized(source, path if path.is_dir() else path.parent, options.prompts)
+        self._prompts = _tokenized(source, path, options.prompts)
         self._found: Probe | None = None
         self._manifest: Manifest | None = None
 
@@ -72,25 +97,85 @@ class Checker:
         self._found = self._found or probe(model)  # type: ignore[arg-type]
         return EagerRunner(model, self._found, bool(self._manifest and self._manifest.options.hidden_states))
 
+    def _rounded(self, tie: Tie) -> EagerRunner:
+        """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
+        model = self._source.whole()
+        self._found = self._found or probe(model)
+        if self._manifest:
+            _require_same_shape(self._manifest.spec, self._found.spec, self._source.name)
+        tie.round_like_graph(model)
+        return self._eager(model)
+
     def _plan(self, spec: DecoderSpec, draw: int) -> list[Scenario]:
         if self._manifest:
             _require_same_shape(self._manifest.spec, spec, self._source.name)
             spec = self._manifest.spec
+        last_only = bool(self._manifest and self._manifest.options.logits == "last")
         for number, ids in enumerate(self._prompts, 1):
             if spec.limit and ids.shape[1] + ANSWER > spec.limit:
                 raise InputError(
                     f"Prompt {number} has {ids.shape[1]} tokens, too many for this model's {spec.limit}. Shorten it."
                 )
+            if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
+                raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
         return scenarios_for(spec, self._options, self._prompts, draw)
 
-    def _report(self, subject: Subject, reference: Callable[[], EagerRunner], deployed: Callable[[], Runner]) -> Report:
-        report = Report(str(self._path), self._source.name, *subject.tolerance)
+    def _tolerance(self, precision: str) -> Tolerance:
+        own = self._options.tolerance
+        return TOLERANCE[precision] if own is None else Tolerance(own, own)
+
+    def _tie(self, files: list[Path], listed: dict[str, QuantizedMatrix] | None) -> Tie:
+        from exportkit.quantize.stored import read_contents
+        from exportkit.quantize.tie import Tie
+
+        return Tie(read_contents(files), listed, self._options)
+
+    def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None) -> Report:
+        """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
+        report = Report(str(self._path), self._source.name, *subject.tolerance, gates=self._options.gates)
+        report.max_kl = self._options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
+        reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self._eager
         report.scenarios = run_scenarios(reference, subject, self._plan)
         if self._probed.cache_failure:
             report.notes.append(
                 f"The unpatched model can't use a cache ({self._probed.cache_failure}), so the reference is its pass "
                 "without one, and only logits are compared."
             )
+        if tie:
+            self._add_weights(report, tie)
+        with _measuring(report):
+            self._add_prompts(report, deployed)
+            is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
+            if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
+                self._add_quality(report, deployed)
+        return report
+
+    def _add_weights(self, report: Report, tie: Tie) -> None:
+        if self._options.tolerance or any(failure.divergence for failure in report.failures):
+            tie.explain_differences()
+        if tie.contents.matrices:
+            report.notes.append(
+                "The scenarios compare with eager on the same rounded weights; the KL, with the original."
+            )
+            tie.problems += self._merge_problems(max(report.tolerance, TOLERANCE["fp32"].limit))
+        report.notes += tie.notes
+        if tie.problems:
+            report.scenarios.insert(0, ScenarioResult(WEIGHTS, "failed", "; ".join(tie.problems)))
+
+    def _merge_problems(self, limit: float) -> list[str]:
+        """Rounded weights go into the model with its adapter merged. That has to be the model as its user runs it."""
+        if self._source.origin.source and not self._source.origin.adapter:
+            return []
+        spec, logits = self._probed.spec, []
+        ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
+        for model in (self._source.whole, self._source.eager):
+            eager = self._eager(model())
+            logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
+            eager.close()
+        error = difference(*logits).error
+        return [f"merging the adapter moves the model's logits by {error:.1e} of the largest"] if error > limit else []
+
+    def _add_prompts(self, report: Report, deployed: Callable[[], Runner]) -> None:
         ran = {result.name for result in report.scenarios if result.steps}
         texts = [
             (text, ids, ANSWER)
@@ -100,28 +185,46 @@ class Checker:
         if texts:
             progress.step("Comparing predictions on the prompts")
             report.prompts = measure(self._eager, deployed, texts)
-        return report
+
+    def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
+        from exportkit.quantize.text import held_out
+
+        progress.step("Measuring the quality")
+        if self._manifest:
+            tokenizer = load_tokenizer(self._path, self._source.trust_remote_code)
+            label, ids = held_out(tokenizer, self._manifest.spec, self._manifest.options.logits == "last")
+        else:
+            label, ids = held_out(_tokenizer(self._source, self._path), self._probed.spec, stepwise=False)
+            # other tools end their rotation tables there
+            ids = ids[:, : getattr(self._source.config.get_text_config(), "max_position_embeddings", None)]
+        (report.quality,) = measure(self._eager, deployed, [(label, ids, 0)])
 
     def of_export(self, manifest: Manifest, *, fresh: bool) -> Report:
         """`fresh` says that the folder was just built from this source."""
-        report = self._compared(manifest)
-        if report.failures:
-            with tempfile.TemporaryDirectory() as scratch:
-                if fresh or not self._cleared_by_rebuilding(report, manifest.options, Path(scratch)):
-                    from exportkit.stages import earlier_stages
+        report = self._as_exported(manifest, fresh)
+        failures = [each for each in report.failures if each.name not in (WEIGHTS, QUALITY)]
+        if failures:
+            try:
+                with tempfile.TemporaryDirectory() as scratch:
+                    if fresh or not self._cleared_by_rebuilding(report, failures, manifest.options, Path(scratch)):
+                        from exportkit.stages import earlier_stages
 
-                    stages = earlier_stages(self._source, manifest.options, Path(scratch))
-                    blame_stages(report.failures, self._eager, self._plan, *stages)
+                        stages = earlier_stages(self._source, manifest.options, Path(scratch))
+                        blame_stages(failures, self._eager, self._plan, *stages)
+            except Exception as error:  # the scenarios have failed whatever happens here
+                report.notes.append(f"The search for the stage at fault raised {type(error).__name__}: {brief(error)}")
         return report
 
-    def _cleared_by_rebuilding(self, report: Report, options: GraphOptions, folder: Path) -> bool:
+    def _cleared_by_rebuilding(
+        self, report: Report, failures: list[ScenarioResult], options: GraphOptions, folder: Path
+    ) -> bool:
         """Whether a new export passes where the saved one fails. No stage of exporting is then at fault."""
         from exportkit.building import build
 
         progress.step("Trying a new export of the same model")
-        failed = replace(self._options, only=tuple(each.name for each in report.failures), skip=())
+        failed = replace(self._options, only=tuple(each.name for each in failures), skip=(), max_kl=None)
         try:
-            again = Checker(self._source, folder, failed)._compared(build(self._source, options, folder))
+            again = Checker(self._source, folder, failed)._as_exported(build(self._source, options, folder), fresh=True)
         except ExportkitError:
             return False
         if again.passed:
@@ -133,40 +236,39 @@ class Checker:
                 failure.stage = "saved files"
         return again.passed
 
-    def _compared(self, manifest: Manifest) -> Report:
+    def _as_exported(self, manifest: Manifest, fresh: bool) -> Report:
+        if not manifest.options.rounds_weights:
+            return self._of_folder(manifest, None)
+        tie = self._tie(manifest.onnx_graphs(self._path), manifest.graph.quantized)
+        if not manifest.weights:
+            compared = "the stored codes" if manifest.options.quantize else "the graph's outputs"
+            tie.notes.append(
+                f"This folder is of format version 1, which has no fingerprints, so only {compared} tie it to the "
+                "model's weights. A change smaller than the rounding can go unseen: export again to rule it out."
+            )
+        elif not fresh:
+            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
+        return self._of_folder(manifest, tie)
+
+    def of_edited_export(self, manifest: Manifest) -> Report:
+        """`manifest` says only what still holds. No stage of exporting is blamed for what the user has changed."""
+        tie = self._tie(manifest.onnx_graphs(self._path), None)
+        tie.notes.append(
+            "The graph was edited after the export. `load` takes it with --allow-edits (allow_edits=True)."
+        )
+        if manifest.weights:
+            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
+        return self._of_folder(manifest, tie)
+
+    def _of_folder(self, manifest: Manifest, tie: Tie | None) -> Report:
         self._manifest, options = manifest, manifest.options
         opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
-        exact = [exact_activations] if options.quantize else []
-        inside = partial(opened, *exact, expose_sums) if options.format == "onnx" else None
-        subject = Subject(partial(opened, *exact), TOLERANCE[options.dtype], inside, manifest)
-        report = self._report(subject, self._dequantized if options.quantize else self._eager, opened)
+        exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
+        inside = partial(exact, expose_sums) if options.format == "onnx" else None
+        report = self._report(Subject(exact, self._tolerance(options.dtype), inside, manifest), opened, tie)
         if options.target == "web":
             report.notes.append("Several new tokens onto a filled cache ran a row at a time, as the web target needs.")
-        if options.quantize:
-            self._add_quality(report, opened)
         return report
-
-    def _dequantized(self) -> EagerRunner:
-        """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
-        from exportkit.quantize.readback import install_weights
-
-        assert self._manifest
-        model = self._source.whole()
-        self._found = self._found or probe(model)
-        _require_same_shape(self._manifest.spec, self._found.spec, self._source.name)
-        install_weights(model, self._path, self._manifest)
-        return self._eager(model)
-
-    def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
-        from exportkit.quantize.text import held_out
-
-        assert self._manifest
-        report.max_kl = self._manifest.options.max_kl
-        report.notes.append("The scenarios compare with eager on the same rounded weights; the KL, with the original.")
-        if not report.failures:
-            progress.step("Measuring the quality")
-            tokenizer = load_tokenizer(self._path, self._source.trust_remote_code)
-            (report.quality,) = measure(self._eager, deployed, [(*held_out(tokenizer, self._manifest.spec), 0)])
 
     def of_other_graph(self) -> Report:
         from exportkit.runtime.foreign import ForeignGraphs
@@ -174,7 +276,7 @@ class Checker:
         graphs = ForeignGraphs(self._path)
         spec = self._probed.spec
         graphs.require_fit(spec, self._source.name)
+        tie = self._tie(graphs.files, None)
         opened = partial(graphs.open, spec, for_checking(self._source.parameter_count))
-        return self._report(
-            Subject(opened, TOLERANCE[graphs.precision], partial(opened, expose_sums)), self._eager, opened
-        )
+        exact = partial(opened, exact_activations) if tie.contents.matrices else opened
+        return self._report(Subject(exact, self._tolerance(graphs.precision), partial(exact, expose_sums)), opened, tie)

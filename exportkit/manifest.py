@@ -127,6 +127,15 @@ class Manifest:
             require_inside(name, path)
         return manifest
 
+    def onnx_graphs(self, folder: Path) -> list[Path]:
+        return [folder / name for name in (ONNX_GRAPH, ONNX_LOOKUP) if name in self.graph_files]
+
+    def is_edited(self, folder: Path) -> bool:
+        """Whether an ONNX graph was written anew. Weights that changed under the same graph count as damage."""
+        recorded = {folder / name: digest for name, digest in self.graph_files.items()}
+        graphs = self.onnx_graphs(folder)
+        return all(map(Path.is_file, graphs)) and any(Digest.of(path) != recorded[path] for path in graphs)
+
     def verify(self, folder: Path) -> None:
         """Refuse a folder whose graph files are not the ones that were exported. Its settings may be edited."""
         for name, digest in self.graph_files.items():
@@ -139,7 +148,12 @@ class Manifest:
                 problem = "was altered after the export"
             else:
                 continue
-            raise InputError(f"{path} {problem}. Copy the folder again, or export the model again.")
+            edited = " If you edited the graph, check it, and load it with --allow-edits (allow_edits=True)."
+            hint = edited if self.is_edited(folder) else ""
+            raise InputError(f"{path} {problem}. Copy the folder again, or export the model again.{hint}")
+        self.verify_settings(folder)
+
+    def verify_settings(self, folder: Path) -> None:
         for name in self.other_files:
             if name in _REQUIRED or (name.endswith(".json") and (folder / name).exists()):
                 read_json(folder / name)

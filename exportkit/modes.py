@@ -10,11 +10,12 @@ import torch
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Ordinary fp32 tensors on the CPU, with exact products."""
+    """Ordinary fp32 tensors on the CPU, with exact products, and with autograd on as it is by default."""
     with ExitStack() as stack:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if (dtype := torch.get_default_dtype()) != torch.float32:

@@ -42,6 +42,11 @@ def as_texts(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
     return texts
 
 
+def _require_bound(flag: str, value: float | None) -> None:
+    if value is not None and (isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value < math.inf)):
+        raise InputError(f"{flag} must be a positive number, such as 0.05, not {value!r}.")
+
+
 @dataclass(frozen=True)
 class GraphOptions:
     """The options that shape the graph. The manifest records them."""
@@ -70,16 +75,30 @@ class GraphOptions:
             raise InputError("--quantize computes in fp32, so it conflicts with --dtype fp16. Drop one.")
         if self.max_kl is not None and not self.quantize:
             raise InputError("--max-kl is a budget for quantization. Add --quantize int4 or int8, or drop it.")
-        if self.max_kl is not None and not (isinstance(self.max_kl, int | float) and 0 < self.max_kl < math.inf):
-            raise InputError(f"--max-kl must be a positive number, such as 0.05, not {self.max_kl!r}.")
+        _require_bound("--max-kl", self.max_kl)
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.dtype != "fp32" or self.quantize is not None
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """Which scenarios a check runs, and on what text."""
+    """Which scenarios a check runs, on what text, and within which bounds if they are the user's own."""
 
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     thorough: bool = False
     prompts: tuple[str, ...] = ()
     seed: int = 0
+    max_kl: float | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_bound("--max-kl", self.max_kl)
+        _require_bound("--tolerance", self.tolerance)
+
+    @property
+    def gates(self) -> dict[str, float]:
+        bounds = {"max_kl": self.max_kl, "tolerance": self.tolerance}
+        return {name: float(value) for name, value in bounds.items() if value is not None}

@@ -13,6 +13,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "skip": {"metavar": "NAME", "action": "append", "default": [], "help": "a scenario to leave out"},
     "prompts": {"metavar": "FILE", "help": "your own text"},
     "thorough": {"action": "store_true", "help": "cross far thresholds too"},
+    "max-kl": {"metavar": "X", "type": float, "help": "fail above this KL"},
+    "tolerance": {"metavar": "X", "type": float, "help": "your own bound on each scenario's error"},
     "trust-remote-code": {"action": "store_true", "help": "run the model's own code"},
 }
 
@@ -22,6 +24,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--parity", action="append", default=[], metavar="PATH", help="an export or ONNX graph to check")
     for name, settings in _OPTIONS.items():
         group.addoption(f"--parity-{name}", **settings)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    values = {flag: config.getoption(flag) for flag in ("--parity-max-kl", "--parity-tolerance")}
+    if gates := [f"{flag} {value:g}" for flag, value in values.items() if value is not None]:
+        terminalreporter.write_line(f"Parity gates set by the user: {' '.join(gates)}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,8 +55,10 @@ class Graph(pytest.Collector):
         for each in report.scenarios:
             detail = f"{each.explanation}\nReplay: {each.replay}" if each.replay else each.explanation
             yield Outcome.from_parent(self, name=each.name, status=each.status, detail=detail)
-        if not report.passed and not report.failures:
-            yield Outcome.from_parent(self, name="verdict", status="failed", detail=report.verdict)
+        if report.gates or (not report.passed and not report.failures):
+            name = f"verdict[{report.gate_flags}]" if report.gates else "verdict"
+            status = "passed" if report.passed else "failed"
+            yield Outcome.from_parent(self, name=name, status=status, detail=report.verdict)
 
 
 class Outcome(pytest.Item):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from exportkit.options import GraphOptions
-from exportkit.report import Report
+from exportkit.report import QUALITY, WEIGHTS, Report
 
 
 def _command(*words: str, options: Mapping[str, Any]) -> str:
@@ -42,8 +42,9 @@ def add_replays(
                 + " && "
             )
     for failure in report.failures:
+        only = None if failure.name in (WEIGHTS, QUALITY) else failure.name
         if model is None:
-            again = _call("check", repr(folder), "model=model", options={"scenarios": [failure.name], **options})
+            again = _call("check", repr(folder), "model=model", options={"scenarios": only and [only], **options})
         else:
-            again = _command("check", folder, "--model", model, "--scenario", failure.name, options=options)
+            again = _command("check", folder, "--model", model, options={"scenario": only, **options})
         failure.replay = before + again

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Status = Literal["passed", "failed", "not run"]
+# Two results that are no scenarios. A report lists them only when they fail.
+WEIGHTS, QUALITY = "weights", "quality"
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,30 @@ class Report:
     quiet_bound: float  # a difference between this and the tolerance must be explained by rounding in eager
     scenarios: list[ScenarioResult] = field(default_factory=list)
     prompts: list[Quality] = field(default_factory=list)
-    quality: Quality | None = None  # of a quantized graph, on text that calibration did not see
+    quality: Quality | None = None  # on text that calibration did not see; of a quantized graph, or for `max_kl`
     max_kl: float | None = None
     notes: list[str] = field(default_factory=list)
+    gates: dict[str, float] = field(default_factory=dict)  # `max_kl` and `tolerance`, where the user set them
 
     @property
     def failures(self) -> list[ScenarioResult]:
         return [scenario for scenario in self.scenarios if scenario.status == "failed"]
 
     @property
+    def _failing_kl(self) -> float | None:
+        """An export's budget is for the held-out text. The user's own gate is for their prompts too."""
+        gated = ([self.quality] if self.quality else []) + (self.prompts if "max_kl" in self.gates else [])
+        return next(
+            (each.kl for each in gated if not math.isfinite(each.kl) or each.kl > (self.max_kl or math.inf)), None
+        )
+
+    @property
     def quality_failed(self) -> bool:
-        if self.quality is None:
-            return False
-        return not math.isfinite(self.quality.kl) or self.quality.kl > (self.max_kl or math.inf)
+        return self._failing_kl is not None
+
+    @property
+    def gate_flags(self) -> str:
+        return " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in self.gates.items())
 
     @property
     def passed(self) -> bool:
@@ -102,10 +115,12 @@ class Report:
     def verdict(self) -> str:
         counts = {status: sum(s.status == status for s in self.scenarios) for status in ("passed", "failed", "not run")}
         text = ", ".join(f"{count} {status}" for status, count in counts.items() if count or status == "passed")
-        if self.quality and self.quality_failed:
-            text += f"; KL {self.quality.kl:.4g} is over the budget of {self.max_kl}"
+        if (kl := self._failing_kl) is not None:
+            text += f"; KL {kl:.4g} is over the budget of {self.max_kl}" if self.max_kl else f"; the KL is {kl}"
         elif not self.passed and not self.failures:
             text += "; nothing was compared"
+        if self.gates:
+            text += f"; with {self.gate_flags}"
         return f"{'PASSED' if self.passed else 'FAILED'}: {text}"
 
     def to_json(self, **overrides: Any) -> str:

@@ -63,6 +63,14 @@ def test_hand_built_graphs_are_right_only_when_padded_right(tool):
     assert "raised" in found["second-turn-batch"].reason
 
 
+@pytest.mark.parametrize("tool", ["builder-int8", "builder-int4", "builder-int4-mixed"])
+def test_the_builders_quantized_graphs_are_as_right_as_its_fp32_one(tool):
+    report = exportkit.check(peers.exported(tool), peers.SMOLLM2)
+    failed = {each.name for each in report.scenarios if each.status != "passed"}
+    assert failed == {each.name for each in results("builder").values() if each.status != "passed"}
+    assert 0 < report.quality.kl < (0.02 if tool == "builder-int8" else 1)
+
+
 def test_transformers_exporters_takes_row_0s_positions_for_all():
     found = results("exporters")
     assert found["left-pad-row0"].divergence.step == "step 0 (prefill)"

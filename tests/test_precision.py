@@ -1,5 +1,7 @@
 """fp16 and quantization."""
 
+import math
+import re
 import shutil
 
 import onnx
@@ -11,6 +13,7 @@ from helpers import assert_all_passed, graph_of, operators, save_checkpoint, tok
 
 import exportkit
 from exportkit import building
+from exportkit.manifest import Manifest
 from exportkit.quantize import blocks, text
 from exportkit.quantize.nbits import store_in_blocks
 from models.tiny import tiny_model
@@ -121,7 +124,22 @@ def test_transposed_weights_experts_and_odd_widths(model_type, options, out):
     model = tiny_model(model_type, **width)
     result = exportkit.export(model, out, quantize="int4", **options)
     assert_all_passed(result.report)
-    assert data_size(result) < 1.5 * parameters(model)
+    graphs = [onnx.load(path, load_external_data=False).graph for path in out.glob("onnx/*.onnx")]
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    floats = [name for name, each in stored.items() if each.data_type == onnx.TensorProto.FLOAT and len(each.dims) > 1]
+    assert [name for name in floats if not name.endswith(".scales")] == []
+    matrices = Manifest.read(out).graph.quantized
+    bits = {part.parameter: matrix.bits for matrix in matrices.values() for part in matrix.parts}
+    weights = {name: weight for name, weight in model.named_parameters() if weight.ndim > 1}
+    assert set(bits) == set(weights)
+    tables = {name for name, each in weights.items() if each.ndim > 2 or re.search("embed|wte|wpe", name)}
+    assert {bits[name] for name in tables} == {8}
+    sizes = [(bits[name], weights[name].numel()) for name in set(weights) - tables]
+    assert sum(size for width, size in sizes if width == 4) > 0.7 * sum(size for _, size in sizes)
+    # a block of 32 takes 36 bytes at 8 bits, and at most 21 at 4; there is nothing else of any size
+    counts = {name: math.prod(stored[f"{name}.scales"].dims) for name in matrices}
+    expected = sum(counts[name] * (36 if matrix.bits == 8 else 21) for name, matrix in matrices.items())
+    assert data_size(result) < 1.05 * expected
     assert "no tokenizer" in result.report.quality.text
 
 

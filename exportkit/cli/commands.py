@@ -27,6 +27,7 @@ Adapter = Annotated[str | None, Option(metavar="PATH", help="A PEFT adapter to m
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit of a Hub model.")]
 Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The eager model. By default, the one exported.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. By default, one for each core.")]
+Edits = Annotated[bool, Option("--allow-edits", help="Run a graph that was edited after the export.")]
 Providers = Annotated[list[str] | None, Option("--provider", metavar="NAME", help="An onnxruntime execution provider.")]
 
 
@@ -91,6 +92,8 @@ def check(
     thorough: Annotated[bool, Option("--thorough", help="Cross far thresholds too, such as a long window.")] = False,
     prompts: Annotated[str | None, Option(metavar="FILE", help="Your own text: lines, or JSON Lines.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Picks the scenarios' tokens.")] = 0,
+    max_kl: Annotated[float | None, Option(metavar="X", help="Fail if the KL from eager is above X.")] = None,
+    tolerance: Annotated[float | None, Option(metavar="X", help="Your own bound on each scenario's error.")] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write it as a job summary.")] = None,
@@ -115,6 +118,8 @@ def check(
             thorough=thorough,
             prompts=prompts,
             seed=seed,
+            max_kl=max_kl,
+            tolerance=tolerance,
             adapter=adapter,
             revision=revision,
             trust_remote_code=trust_remote_code,
@@ -132,6 +137,7 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 128,
     provider: Providers = None,
     threads: Threads = None,
+    allow_edits: Edits = False,
     trust_remote_code: Trust = False,
     verbose: Verbose = False,
 ) -> None:
@@ -139,7 +145,7 @@ def generate(
     with command(verbose):
         from exportkit import api
 
-        model = api.load(folder, providers=provider, threads=threads)
+        model = api.load(folder, providers=provider, threads=threads, allow_edits=allow_edits)
         from exportkit.cli.streaming import stream
 
         stream(model, folder, prompt, chat, max_new_tokens, trust_remote_code)
@@ -154,6 +160,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, metavar="N", help="Turns that each side takes.")] = 3,
     provider: Providers = None,
     threads: Threads = None,
+    allow_edits: Edits = False,
     trust_remote_code: Trust = False,
     verbose: Verbose = False,
 ) -> None:
@@ -161,7 +168,7 @@ def bench(
     with command(verbose):
         from exportkit import api
 
-        exported = api.load(folder, providers=provider, threads=threads)
+        exported = api.load(folder, providers=provider, threads=threads, allow_edits=allow_edits)
         from exportkit.bench import Workload, compare, eager_beside
         from exportkit.cli.results import show_speeds
 

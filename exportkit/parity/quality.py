@@ -10,6 +10,7 @@ import torch
 from exportkit.report import Quality
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
+from exportkit.spec import DecoderSpec
 
 ANSWER = 16  # greedy tokens after a prompt
 
@@ -32,6 +33,13 @@ def _logits(runner: Runner, ids: Tensor, at_once: int) -> Tensor:
         found.append(output.logits[0].float())
         past, start = output.memory, end
     return torch.cat(found)
+
+
+def refusal(spec: DecoderSpec, prompt: int, answer: int, last_only: bool) -> str | None:
+    """Why the graph would raise on one of the calls that score a text of these lengths, if it would."""
+    first = 1 if last_only else prompt
+    calls = [(first, first), *((1, total) for total in range(first + 1, prompt + answer))]
+    return next(filter(None, (spec.refusal(1, new, total) for new, total in calls)), None)
 
 
 def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:

@@ -35,24 +35,32 @@ class Calibration:
         self._parts: dict[int, int] = {}
         self.costs: dict[int, dict[int, float]] = {}
 
-    def run(self, ids: Tensor, four_bits: set[int]) -> None:
-        """Measure every matrix, and round those in `four_bits`."""
+    @torch.enable_grad()
+    def run(self, ids: Tensor, measured: set[int], four_bits: set[int]) -> None:
+        """Measure the matrices in `measured`, and round those in `four_bits`."""
+
+        def on_gradient(matrix: Matrix, gradient: Tensor) -> None:
+            if id(matrix.tensor) in measured:
+                self._note(matrix, gradient)
+
         model = self._skeleton.model
         size = max(1, _PARAMETERS_PER_BATCH // sum(parameter.numel() for parameter in model.parameters()))
         batches, generator = ids.split(size), torch.Generator().manual_seed(0)
         for number, batch in enumerate(batches, 1):
             progress.step(f"Measuring each matrix's sensitivity, batch {number} of {len(batches)}")
-            logits = Streaming(self._skeleton, on_gradient=self._note).run(batch)["logits"].flatten(0, 1)
+            logits = Streaming(self._skeleton, on_gradient=on_gradient).run(batch)["logits"].flatten(0, 1)
+            if not logits.requires_grad:  # the model turns autograd off itself, so all tokens count alike
+                break
             # labels drawn from the model itself make the squared gradient an estimate of the KL's curvature
             labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
             torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
         head = getattr(model.get_output_embeddings(), "weight", None)  # type: ignore[operator]
 
         def on_input(matrix: Matrix, x: Tensor) -> None:
-            if id(matrix.tensor) not in self.costs:
-                self._round(matrix, x.flatten(0, -2), id(matrix.tensor) in four_bits)
+            if id(matrix.tensor) in measured and id(matrix.tensor) not in self.costs and x.numel():
+                self._round(matrix, x.reshape(-1, x.shape[-1]), id(matrix.tensor) in four_bits)
                 if len(self.costs) % 25 == 1:
-                    progress.step(f"Rounding matrix {len(self.costs)} of {len(self._by_output)}")
+                    progress.step(f"Rounding matrix {len(self.costs)} of {len(measured)}")
             if matrix.tensor is head:
                 raise _Done
 
@@ -60,13 +68,13 @@ class Calibration:
             Streaming(self._skeleton, on_input=on_input).run(ids)
 
     def _note(self, matrix: Matrix, gradient: Tensor) -> None:
-        squares, key = gradient.flatten(0, -2).square(), id(matrix.tensor)
+        squares, key = gradient.reshape(-1, gradient.shape[-1]).square(), id(matrix.tensor)
         self._by_token[key].append(squares.sum(1))
         self._by_output[key] = self._by_output.get(key, 0) + squares.sum(0)
 
     def _round(self, matrix: Matrix, x: Tensor, to_four: bool) -> None:
         key = id(matrix.tensor)
-        by_token = torch.cat(self._by_token.get(key) or [torch.zeros(1)])
+        by_token = torch.cat(self._by_token.get(key) or [torch.ones(1)])
         by_token = by_token if len(by_token) == len(x) else by_token.mean().expand(len(x))  # it ran more than once
         by_output = self._by_output.get(key, torch.ones(matrix.shape[0]))
         by_output = by_output / by_output.sum().clamp(min=1e-30)

@@ -1,40 +1,111 @@
-"""Read a quantized graph's weights back into an eager model, for the strict half of its check."""
+"""Put a graph's rounded weights into an eager model, so that any difference left between the two is one of logic.
+
+That makes the graph its own reference, unless each stored row is first confirmed to be a rounding of the row that it
+replaces. At 8 bits, every value must have its nearest code. Below that, quantizers such as GPTQ pass each column's
+error on to the later ones. Nothing is passed on to the first column, so it must still have its nearest codes, which
+pins the scales and the zeros. What is passed on is made of errors of half a step, so the rest of the row stays within
+about a step of the weight, where a row of another weight lies several steps away.
+"""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
 
-import onnx_ir as ir
 import torch
 
 from exportkit.errors import InputError
-from exportkit.loading.weights import row_chunks
-from exportkit.manifest import ONNX_GRAPH, ONNX_LOOKUP, Manifest
-from exportkit.quantize.blocks import Blocks, restored
+from exportkit.manifest import QuantizedMatrix
+from exportkit.quantize.stored import Codes, Fit, StoredMatrix, runs
+
+Tensor = torch.Tensor
+Likeness = Literal["rounded", "near", "unlike"]
+MOST_DRIFT = 1.5  # steps. Plain rounding gives 0.29, GPTQ about 0.4, and a row of another weight 5 at 4 bits
+_MOST_ERROR = 0.6  # of the weight's norm. Steps so coarse that anything lies within one confirm nothing
 
 
-def install_weights(model: Any, folder: Path, manifest: Manifest) -> None:
-    """Replace the quantized parameters, without writing to tensors that the model may share with the caller's."""
-    graphs = [ir.load(folder / name).graph for name in (ONNX_GRAPH, ONNX_LOOKUP) if name in manifest.graph_files]
-    stored: dict[str, Any] = {name: value.const_value for graph in graphs for name, value in graph.initializers.items()}
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name, matrix in manifest.graph.quantized.items():
-        tensors = [stored.get(f"{name}.{field}") for field in Blocks._fields]
-        start = 0
-        for part in matrix.parts:
+@dataclass(frozen=True)
+class Placement:
+    """A run of a stored matrix's rows, and the rows of a parameter that it stands for."""
+
+    matrix: StoredMatrix
+    start: int
+    count: int
+    parameter: str
+    transposed: bool
+    offset: int = 0  # in the parameter
+
+
+def as_rows(parameter: Tensor, transposed: bool) -> Tensor:
+    """A view as [outputs, inputs]."""
+    return parameter.detach().T if transposed else parameter.detach().flatten(0, -2)
+
+
+def likeness(fit: Fit, bits: int) -> Likeness:
+    if not (fit.drift.max() <= MOST_DRIFT and fit.error.sum() <= _MOST_ERROR**2 * fit.energy.sum()):
+        return "unlike"
+    return "rounded" if (fit.nearest if bits == 8 else fit.first_nearest).all() else "near"
+
+
+def as_listed(
+    model: torch.nn.Module, matrices: Sequence[StoredMatrix], listed: dict[str, QuantizedMatrix]
+) -> list[Placement]:
+    """Where the manifest says that each matrix belongs."""
+    parameters, placements = dict(model.named_parameters(remove_duplicate=False)), []
+    for matrix in matrices:
+        start, entry = 0, listed.get(matrix.name.removesuffix(".codes"))
+        for part in entry.parts if entry else ():
             if part.parameter not in parameters:
                 raise InputError(
                     f"The graph holds {part.parameter}, which this model lacks. Pass the one that was exported."
                 )
-            parameter = parameters[part.parameter]
-            parameter.data = torch.empty_like(parameter)
-            target = parameter.data.T if part.transposed else parameter.data
-            for rows in row_chunks(tuple(target.shape)):
-                span = slice(start + rows.start, start + rows.stop)
-                blocks: Any = [None if each is None else torch.tensor(each.numpy()[span]) for each in tensors]
-                target[rows] = restored(Blocks(*blocks), target.shape[-1])
-            start += part.count
-        for tensor in tensors:
-            if isinstance(tensor, ir.ExternalTensor):
-                tensor.release()
+            count, width = as_rows(parameters[part.parameter], part.transposed).shape
+            stored = matrix.rows if matrix.is_table else part.count
+            if count != stored or not matrix.takes_width(width):
+                raise InputError(f"The graph's {part.parameter} has another shape. Pass the model that was exported.")
+            placements.append(Placement(matrix, start, count, part.parameter, part.transposed))
+            start += count
+    return placements
+
+
+def _with_codes(placements: Sequence[Placement]) -> Iterator[tuple[Placement, Codes]]:
+    for matrix, group in groupby(placements, lambda each: each.matrix):
+        codes = matrix.load()
+        yield from ((each, codes) for each in group)
+
+
+def misfits(model: torch.nn.Module, placements: Sequence[Placement]) -> list[str]:
+    """The parameters whose stored rows are no rounding of theirs."""
+    found = []
+    for each, codes in _with_codes(placements):
+        weights = as_rows(model.get_parameter(each.parameter), each.transposed)[each.offset :][: each.count]
+        if likeness(codes.fit(each.start, weights), codes.bits) != "rounded":
+            found.append(each.parameter)
+    return list(dict.fromkeys(found))
+
+
+def install(model: torch.nn.Module, placements: Sequence[Placement]) -> None:
+    """Replace the parameters, without writing to tensors that the model may share with the caller's.
+
+    A graph may round a tied weight for its product and not for its lookup, so the two uses are untied.
+    """
+    names = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    owners = defaultdict(list)
+    for name, key in names.items():
+        path, _, attribute = name.rpartition(".")
+        owners[key].append((model.get_submodule(path), attribute))
+    copies: dict[tuple[int, bool], Tensor] = {}
+    for each, codes in _with_codes(placements):
+        holders, is_table = owners[names[each.parameter]], each.matrix.is_table
+        holders = [pair for pair in holders if isinstance(pair[0], torch.nn.Embedding) == is_table] or holders
+        if (use := (names[each.parameter], is_table)) not in copies:
+            original = getattr(*holders[0])
+            copies[use] = original.detach().clone(memory_format=torch.contiguous_format)
+            for module, attribute in holders:
+                setattr(module, attribute, torch.nn.Parameter(copies[use], requires_grad=False))
+        target = as_rows(copies[use], each.transposed)[each.offset :]
+        for rows in runs(each.count, target.shape[1]):
+            target[rows] = codes.values(slice(each.start + rows.start, each.start + rows.stop), target.shape[1])

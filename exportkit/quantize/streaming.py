@@ -5,17 +5,19 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.patching.engine import unpatched
 from exportkit.probe import call
+from exportkit.quantize.spellings import COPIES, TRANSPOSES, Product, products_in
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
@@ -76,6 +78,7 @@ class Streaming(TorchFunctionMode):
         super().__init__()
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
         self._parameters = {id(parameter) for parameter in skeleton.model.parameters()}
+        self._copies = WeakTensorKeyDictionary()  # each transpose or copy of a parameter, with its Matrix
 
     def run(self, ids: Tensor, use_cache: bool = False) -> Any:
         ones = torch.ones_like(ids)
@@ -83,11 +86,21 @@ class Streaming(TorchFunctionMode):
         with unpatched(), torch.set_grad_enabled(self._on_gradient is not None), self:
             return call(self._skeleton.model, None, **inputs, use_cache=use_cache)
 
-    def _product(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    def _matrix(self, tensor: object) -> Matrix | None:
+        """The weight whose rows this tensor's rows are, if there is one."""
+        if not isinstance(tensor, Tensor) or tensor.ndim != 2 or tensor.dtype != torch.float32:
+            return None
+        return Matrix(self._skeleton, tensor) if id(tensor) in self._parameters else self._copies.get(tensor)
+
+    def _true(self, tensor: Tensor) -> Tensor:
+        return self._skeleton.read(tensor) if tensor.data_ptr() in self._skeleton.stored else tensor
+
+    def _product(self, product: Product, matrix: Matrix) -> Tensor:
+        x = product.arrange(self._true(product.x))
         if self._on_input:
             self._on_input(matrix, x)
-        result = _Product.apply(x, matrix, self._on_gradient)
-        result = result if bias is None else result + self._skeleton.read(bias)
+        result = product.finish(_Product.apply(x, matrix, self._on_gradient))
+        result = result if product.bias is None else result + product.beta * self._true(product.bias)
         if self._on_output:
             self._on_output(matrix, result)
         return result
@@ -100,15 +113,21 @@ class Streaming(TorchFunctionMode):
         return found.requires_grad_(self._on_gradient is not None).clone()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, skeleton = kwargs or {}, self._skeleton
-        if func is functional.linear and len(args) > 1 and id(args[1]) in self._parameters:
-            return self._product(args[0], Matrix(skeleton, args[1]), args[2] if len(args) > 2 else kwargs.get("bias"))
-        if func is torch.addmm and len(args) == 3 and not kwargs and id(args[2]) in self._parameters:
-            return self._product(args[1], Matrix(skeleton, args[2], transposed=True), args[0])
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__":  # of a property, such as `T`
+            name = getattr(func.__self__, "__name__", "")
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        for product in products_in(name, args, kwargs):
+            if matrix := self._matrix(product.weight):
+                return self._product(product, replace(matrix, transposed=matrix.transposed != product.transposed))
         if func is functional.embedding and id(args[1]) in self._parameters:
             return self._lookup(args[0], args[1])
-        if skeleton.stored and getattr(getattr(func, "__self__", func), "__name__", "") not in _METADATA:
-            args, kwargs = tree_map_only(
-                Tensor, lambda each: skeleton.read(each) if each.data_ptr() in skeleton.stored else each, (args, kwargs)
-            )
-        return func(*args, **kwargs)
+        source = self._matrix(args[0]) if args and name in (*COPIES, *TRANSPOSES) else None
+        if self._skeleton.stored:
+            args, kwargs = tree_map_only(Tensor, self._true, (args, kwargs))
+        result = func(*args, **kwargs)
+        if source and isinstance(result, Tensor):
+            flipped = name in TRANSPOSES and result.stride() != args[0].stride()
+            self._copies[result] = replace(source, transposed=source.transposed != flipped)
+        return result

@@ -7,6 +7,7 @@ from typing import Any
 
 from exportkit.lowering.emitter import FLOAT, Emitter, Value, dims
 from exportkit.lowering.graph import Graph
+from exportkit.quantize.blocks import BLOCK
 
 
 def _lookups(weight: Value) -> list[Any]:
@@ -14,18 +15,31 @@ def _lookups(weight: Value) -> list[Any]:
     return [use.node for use in gathers if use.node.attributes.get_int("axis", 0) == 0]
 
 
+def weights_of(graph: Graph) -> list[Value]:
+    """The model's own tensors that the graph reads."""
+    return [each for each in graph.g.graph.initializers.values() if "tensor" in each.meta and each.uses()]
+
+
 def compressible(graph: Graph) -> list[Value]:
     """The weights that only lookups and matrix products read, and those in one orientation."""
     found = []
-    for weight in graph.g.graph.initializers.values():
+    for weight in weights_of(graph):
         products = [node for node in weight.consumers() if node.op_type == "Linear" and node.inputs[0] is not weight]
         orientations = {node.attributes["transposed"].value for node in products} | ({0} if _lookups(weight) else set())
         only_these = len(products) + len(_lookups(weight)) == len(weight.uses())
-        if "tensor" in weight.meta and weight.dtype == FLOAT and len(dims(weight)) > 1 and only_these:
+        if weight.dtype == FLOAT and len(dims(weight)) > 1 and only_these:
             if len(orientations) == 1:
                 weight.meta.update(transposed=bool(orientations.pop()), is_table=bool(_lookups(weight)))
                 found.append(weight)
     return found
+
+
+def incompressible(graph: Graph) -> list[Value]:
+    """The other parameters that are matrices, with two long axes. A bias or a short convolution is none."""
+    parameters = {id(parameter) for parameter in graph.skeleton.model.parameters()}
+    parameters -= {id(weight.meta["tensor"]) for weight in compressible(graph)}
+    others = (weight for weight in weights_of(graph) if id(weight.meta["tensor"]) in parameters)
+    return [weight for weight in others if sum(size >= BLOCK for size in dims(weight)) > 1]
 
 
 def replace_lookups(graph: Graph, weight: Value, look_up: Callable[[Emitter, Value], Value]) -> None:

@@ -38,7 +38,13 @@ def calibration(tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
     return _rows(_ids("calibration", tokenizer, spec), _CALIBRATION_LENGTH, tokenizer, spec)
 
 
-def held_out(tokenizer: Any, spec: DecoderSpec) -> tuple[str, torch.Tensor]:
-    """What the text is, and one row of it."""
+def held_out(tokenizer: Any, spec: DecoderSpec, stepwise: bool) -> tuple[str, torch.Tensor]:
+    """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
     label = "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
-    return label, _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]
+    row = _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]
+    lengths = range(1, row.shape[1] + 1)
+    if stepwise:
+        length = next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths))
+    else:
+        length = next((total for total in reversed(lengths) if not spec.refusal(1, total, total)), 0)
+    return label, row[:, : max(length, 1)]

@@ -38,9 +38,10 @@ def prompt_rows(report: Report) -> list[tuple[str, ...]]:
 
 def remarks(report: Report) -> list[str]:
     """The lines under the tables."""
-    lines = [
-        f"Error is the largest difference over the tensor's largest value. The tolerance is {report.tolerance:.0e}."
-    ]
+    tolerance = format(report.tolerance, "g" if "tolerance" in report.gates else ".0e")
+    lines = [f"Error is the largest difference over the tensor's largest value. The tolerance is {tolerance}."]
+    if report.gates:
+        lines.append(f"Set by the user, in place of the default: {report.gate_flags}.")
     if report.quiet_bound < report.tolerance:
         lines.append(f"From {report.quiet_bound:.0e} on, an error fails unless rounding moves eager about as far.")
     if quality := report.quality:

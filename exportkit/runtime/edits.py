@@ -42,7 +42,10 @@ def expose_sums(model: onnx.ModelProto) -> None:
 
 def exact_activations(model: onnx.ModelProto) -> None:
     """Make quantized products round nothing but their weights."""
-    for node in model.graph.node:
-        for attribute in node.attribute:
+    graphs = [model.graph]
+    while graphs:
+        for attribute in (each for node in graphs.pop().node for each in node.attribute):
             if attribute.name == "accuracy_level":
                 attribute.i = 1
+            elif attribute.HasField("g"):
+                graphs.append(attribute.g)

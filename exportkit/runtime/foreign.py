@@ -19,6 +19,7 @@ from exportkit.spec import DecoderSpec, Slot
 class ForeignGraphs:
     def __init__(self, path: Path) -> None:
         files = graphs_at(path)
+        self.files = list(dict.fromkeys(files))
         interfaces = {file: Interface.of(file) for file in files}
         self.first, self.later = (interfaces[file] for file in files)
         ports = (*self.later.inputs.values(), *self.later.outputs.values())
@@ -46,7 +47,7 @@ class ForeignGraphs:
             raise InputError(f"{graph.path} does not fit {name}: {problems[0]}. Pass the model that was exported.")
 
     def open(self, spec: DecoderSpec, settings: SessionSettings, *edits: GraphEdit) -> ForeignRunner:
-        sessions = {path: open_session(path, settings, *edits) for path in {self.first.path, self.later.path}}
+        sessions = {path: open_session(path, settings, *edits) for path in self.files}
         return ForeignRunner(self, sessions, spec.slots)
 
 

@@ -1,0 +1,210 @@
+"""The quantized matrices in an ONNX file, read as onnxruntime's kernels read them, and how well they fit a weight.
+
+This shares no code with the quantizer, whose work it judges. It follows the schemas of MatMulNBits and
+GatherBlockQuantized. A misreading can't pass: eager is given these values, and must then agree with the kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.nn import functional
+
+from exportkit.errors import InputError, brief
+
+Tensor = torch.Tensor
+_HALF_A_STEP = 0.501
+_PACKED_BITS = (2, 4, 8)
+_SIGNED_ZERO = 8  # added to int4 codes, to read them as unsigned ones
+_AT_ONCE = 2**18  # elements
+_OTHER_QUANTIZATION = (
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "MatMulInteger", "QLinear", "QGemm", "QAttention"),
+    *("QOrdered", "QMoE", "MatMulBnb4", "MatMulFpQ4", "MatMulNBits", "GatherBlockQuantized"),
+)
+
+
+class Fit(NamedTuple):
+    """Of stored rows to a weight's, row by row."""
+
+    drift: Tensor  # the root mean square of the error, over that of the steps
+    nearest: Tensor  # whether every value has its nearest code
+    first_nearest: Tensor  # whether the first one has
+    error: Tensor  # the sum of the squared errors
+    energy: Tensor  # and of the weight's squares
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A matrix in memory. A value is (code - zero) * scale."""
+
+    packed: Tensor  # uint8 [rows, bytes], low bits first
+    packed_bits: int
+    bits: int
+    block: int
+    scales: Tensor  # [rows, blocks], in the graph's own precision
+    zeros: Tensor  # [rows, blocks]
+
+    def _blocks(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes and values [rows, blocks, block], and scales [rows, blocks, 1]."""
+        scales, codes = self.scales[rows, :, None].float(), _unpacked(self.packed[rows], self.packed_bits)
+        codes = _in_blocks(codes, scales.shape[1], self.block)
+        return codes, (codes - self.zeros[rows, :, None].float()).mul_(scales), scales
+
+    def values(self, rows: slice, width: int) -> Tensor:
+        return self._blocks(rows)[1].flatten(1)[:, :width]
+
+    def fit(self, start: int, weights: Tensor) -> Fit:
+        """Of the rows from `start` on."""
+        fits = [self._fit(slice(start + rows.start, start + rows.stop), weights[rows]) for rows in runs(*weights.shape)]
+        return Fit(*map(torch.cat, zip(*fits, strict=True)))
+
+    def _fit(self, rows: slice, weights: Tensor) -> Fit:
+        codes, values, scales = self._blocks(rows)
+        errors = _in_blocks(weights - values.flatten(1)[:, : weights.shape[1]], *codes.shape[1:])
+        kind, steps = torch.finfo(self.scales.dtype), scales.abs()
+        # A quantizer may pick the codes first, and round the scale to the graph's precision after.
+        allowed = steps * _HALF_A_STEP + 2**self.bits * kind.eps * (steps + kind.tiny)
+        upwards = errors * torch.where(scales < 0, -1.0, 1.0)
+        nearest = ((upwards <= allowed) | (codes == 2**self.bits - 1)) & ((upwards >= -allowed) | (codes == 0))
+        error = errors.square().sum((1, 2))
+        drift = (error / (steps.square().sum((1, 2)) * self.block).clamp(min=1e-36)).sqrt()
+        return Fit(drift, nearest.flatten(1).all(1), nearest[:, 0, 0], error, weights.square().sum(1))
+
+
+def runs(count: int, width: int) -> Iterator[slice]:
+    """Runs of rows that fit the processor's cache."""
+    step = max(1, _AT_ONCE // width)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _in_blocks(values: Tensor, count: int, block: int) -> Tensor:
+    return functional.pad(values, (0, count * block - values.shape[1])).unflatten(1, (count, block))
+
+
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return packed
+    return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1).flatten(1)
+
+
+def _loaded(tensor: ir.TensorProtocol, rows: int) -> Tensor:
+    """A copy as [rows, -1]. Tensors of 4-bit types come unpacked and unsigned."""
+    if tensor.dtype.bitwidth == 4:
+        array = (tensor.numpy().astype(np.int8) + _SIGNED_ZERO * (tensor.dtype == ir.DataType.INT4)).astype(np.uint8)
+    else:
+        array = np.array(tensor.numpy())
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return torch.from_numpy(array).reshape(rows, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """[outputs, inputs] of a product, or a table, whose leading axes all count as rows. Only `load` reads it."""
+
+    name: str
+    is_table: bool
+    rows: int
+    width: int | None  # a table's is known only to the block
+    bits: int
+    block: int
+    codes: ir.TensorProtocol
+    scales: ir.TensorProtocol
+    zeros: ir.TensorProtocol | None
+
+    def takes_width(self, width: int) -> bool:
+        return width == self.width if self.width else math.ceil(width / self.block) * self.rows == self.scales.size
+
+    def load(self) -> Codes:
+        packed_bits = self.bits if self.codes.dtype == ir.DataType.UINT8 else 8
+        scales = _loaded(self.scales, self.rows)
+        if self.zeros is None:
+            middle = 0 if self.codes.dtype == ir.DataType.UINT4 else 2 ** (self.bits - 1)
+            zeros = torch.tensor(middle).expand(scales.shape)
+        else:
+            zeros = _loaded(self.zeros, self.rows)
+            if self.zeros.dtype == ir.DataType.UINT8:
+                zeros = _unpacked(zeros, self.bits)[:, : scales.shape[1]]
+        return Codes(_loaded(self.codes, self.rows), packed_bits, self.bits, self.block, scales, zeros)
+
+
+@dataclass
+class Contents:
+    matrices: list[StoredMatrix]
+    unread: list[str]  # the types of the operators that quantize in some other way
+
+
+def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Looks through a reshape: a lookup may read the blocks of the product that it is tied to."""
+    if value is not None and (node := value.producer()) is not None and node.op_type == "Reshape":
+        return _constant(node.inputs[0])
+    return None if value is None else ir.convenience.get_const_tensor(value)
+
+
+def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
+    """None for the forms that are not read: weights that are computed, reordered, prepacked, or of floating point."""
+    is_table, setting = node.op_type == "GatherBlockQuantized", node.attributes.get_int
+    first, second, scale_input, zero_input, order = (*node.inputs, None, None)[:5]
+    data = first if is_table else second
+    codes, scales, zeros = _constant(data), _constant(scale_input), _constant(zero_input)
+    if codes is None or scales is None or (zeros is None) != (zero_input is None) or order is not None:
+        return None
+    bits, block = setting("bits", 4) if codes.dtype == ir.DataType.UINT8 else 4, setting("block_size", 128)
+    readable = (
+        codes.dtype in (ir.DataType.UINT8, ir.DataType.UINT4, ir.DataType.INT4)
+        and scales.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        and bits in _PACKED_BITS
+        and codes.size > 0
+        and not setting("weight_prepacked", 0)
+        and (setting("gather_axis", 0), setting("quantize_axis", 1)) in ((0, 1), (0, -1))
+    )
+    if not readable:
+        return None
+    rows = codes.shape.numpy()[0] if is_table else setting("N", 0)
+    return StoredMatrix(str(codes.name), is_table, rows, setting("K"), bits, block, codes, scales, zeros)
+
+
+def _own_table(node: ir.Node) -> StoredMatrix | None:
+    """Our lookups are spelled in standard operators, on `<name>.codes` [..., blocks, block] and `<name>.scales`."""
+    data = node.inputs[0]
+    if data is None or data.graph is None or not data.is_initializer() or not str(data.name).endswith(".codes"):
+        return None
+    codes = _constant(data)
+    scales = _constant(data.graph.initializers.get(str(data.name).removesuffix("codes") + "scales"))
+    if codes is None or scales is None or codes.dtype != ir.DataType.UINT8 or len(codes.shape) < 3:
+        return None
+    *rows, _, block = codes.shape.numpy()
+    return StoredMatrix(str(data.name), True, math.prod(rows), None, 8, block, codes, scales, None)
+
+
+def _graph(file: Path) -> ir.Graph:
+    try:
+        return ir.load(file, format="protobuf").graph
+    except ir.serde.SerdeError as error:
+        reason = brief(error.__cause__ or error)
+        raise InputError(f"{file} is no valid ONNX graph ({reason}). Copy or export it again.") from error
+
+
+def read_contents(files: Iterable[Path]) -> Contents:
+    """Every use of quantized weights in these graphs, in the order of their nodes."""
+    matrices: dict[tuple[Path, str, bool], StoredMatrix] = {}
+    unread: set[str] = set()
+    for file in files:
+        for node in ir.traversal.RecursiveGraphIterator(_graph(file)):
+            matrix = None
+            if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+                matrix = _kernel_matrix(node)
+            elif node.op_type == "Gather":
+                matrix = _own_table(node)
+            if matrix:
+                matrices.setdefault((file, matrix.name, matrix.is_table), matrix)
+            elif node.op_type.startswith(_OTHER_QUANTIZATION):
+                unread.add(node.op_type)
+    return Contents(list(matrices.values()), sorted(unread))

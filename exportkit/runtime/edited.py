@@ -1,0 +1,64 @@
+"""An export whose ONNX graph its user has rewritten. What the manifest says of the old graph no longer holds."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from exportkit.errors import InputError
+from exportkit.manifest import ONNX_GRAPH, Manifest
+from exportkit.runtime.conventions import Port
+from exportkit.runtime.edits import read_graph
+
+
+def _require_weights(graph: onnx.GraphProto, path: Path) -> None:
+    for info in map(ExternalDataInfo, filter(uses_external_data, graph.initializer)):
+        data = path.parent / info.location
+        if not data.is_file() or data.stat().st_size < (info.offset or 0) + (info.length or 0):
+            problem = "is truncated" if data.is_file() else "is missing"
+            raise InputError(f"{data} {problem}, and {path.name} reads it. Copy the folder again, or save it again.")
+
+
+def _require_names(manifest: Manifest, inputs: set[str], outputs: set[str], path: Path) -> None:
+    tokens = "inputs_embeds" if manifest.options.inputs_embeds else "input_ids"
+    fed = {tokens, "attention_mask", "position_ids", *(slot.past for slot in manifest.spec.slots)}
+    read = {"logits", *(slot.present for slot in manifest.spec.slots)}
+    problems = [f"no input {name}" for name in sorted(fed - inputs)]
+    problems += [f"no output {name}" for name in sorted(read - outputs)]
+    problems += [f"a new input, {name}" for name in sorted(inputs - fed)]
+    if problems:
+        raise InputError(
+            f"{path} was changed after the export, and has {problems[0]}. Keep the exported inputs and outputs, or "
+            "export the model again."
+        )
+
+
+def as_edited(folder: Path, manifest: Manifest) -> Manifest:
+    """The manifest, with what can be read from the graph as it is now, and without the claims that can't."""
+    graphs = {path: read_graph(path).graph for path in manifest.onnx_graphs(folder)}
+    for path, each in graphs.items():
+        _require_weights(each, path)
+    manifest.verify_settings(folder)
+    graph = graphs[folder / ONNX_GRAPH]
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = {info.name: info for info in graph.input if info.name not in constants}
+    outputs = {info.name: info for info in graph.output}
+    _require_names(manifest, set(inputs), set(outputs), folder / ONNX_GRAPH)
+    slots = tuple(replace(slot, dtype=Port.of(inputs[slot.past]).dtype.name) for slot in manifest.spec.slots)
+    is_half = any(slot.dtype == np.float16 for slot in slots) or any(
+        tensor.data_type == onnx.TensorProto.FLOAT16 and len(tensor.dims) > 1 for tensor in graph.initializer
+    )
+    options = replace(
+        manifest.options,
+        dtype="fp16" if is_half else "fp32",
+        quantize=None,
+        max_kl=None,
+        logits="last" if Port.of(outputs["logits"]).shape[1:2] == (1,) else "all",
+        hidden_states=manifest.options.hidden_states and "last_hidden_state" in outputs,
+    )
+    facts = replace(manifest.graph, shares_buffer=False, quantized={})
+    return replace(manifest, options=options, spec=replace(manifest.spec, slots=slots), graph=facts)
