@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from exportkit.guards import Guard
+
 BATCH = "batch_size"
 SEQUENCE = "sequence_length"
 PAST = "past_sequence_length"
@@ -54,6 +56,7 @@ class DecoderSpec:
     max_length: int | None = None  # most tokens, padding included, that the traced code is right for
     thresholds: dict[str, int] = field(default_factory=dict)  # lengths at which the model's behaviour changes
     refill_at: int | None = None  # generate() recomputes the cache when a sequence outgrows this length
+    guards: tuple[Guard, ...] = ()  # the graph raises where one of them is false
     splits_calls: bool = True  # a long call may run as several shorter ones
     context_length: int | None = None  # the positions that the config states. Most models run on past them
     attention_heads: int = 1
@@ -62,6 +65,9 @@ class DecoderSpec:
         """Why the graph raises on a call of these sizes, if it does."""
         if self.max_length and total > self.max_length:
             return f"This model can represent {self.max_length} tokens, and the sequence has reached {total}."
+        for guard in self.guards:
+            if not guard.holds({BATCH: batch, SEQUENCE: new, TOTAL: total}):
+                return f"{guard.note} This call has {BATCH} {batch}, {SEQUENCE} {new} and {TOTAL} {total}."
         return None
 
     @property

@@ -8,17 +8,14 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-import numpy as np
 import sympy
 
 from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Emitter, Value, dims, made_by, typed
 from exportkit.lowering.graph import Graph, ancestors
 from exportkit.lowering.match import NoMatch
-from exportkit.lowering.passes.attention_pattern import HIDDEN, Attention, read_attention
-from exportkit.lowering.sample import sample
+from exportkit.lowering.passes.attention_mask import established_window
+from exportkit.lowering.passes.attention_pattern import Attention, read_attention
 from exportkit.tracing.sizes import B, S, T
-
-_LONGEST_WINDOW = 2**17
 
 
 def _appended(graph: Graph, present: Value) -> tuple[Value, Value]:
@@ -32,19 +29,11 @@ def _appended(graph: Graph, present: Value) -> tuple[Value, Value]:
     return joined.inputs[0], joined.inputs[1]
 
 
-def _hides(biases: tuple[Value, ...], keys: np.ndarray, new: int, past: int, hole: int | None = None) -> bool:
-    """Whether the model's own mask hides these keys, given as booleans [new, total], from these queries."""
-    values = (sample(bias, new, past, hole) for bias in biases)
-    return any(each is not None and bool(np.all((each <= HIDDEN) | ~keys)) for each in values)
-
-
-def _window(graph: Graph, biases: tuple[Value, ...]) -> int | None:
+def _window(graph: Graph, bias: Value) -> int | None:
     """The kernel skips keys outside a window. The bias hides them too, so this only saves time."""
-    window = graph.spec.thresholds.get("sliding-window", _LONGEST_WINDOW)
-    if window >= _LONGEST_WINDOW:
-        return None
-    old = np.arange(window + 4) <= np.array([[2], [3]])
-    return window if _hides(biases, old, 2, window + 2, hole=window) else None
+    if "window" not in bias.meta:  # many layers share one mask
+        bias.meta["window"] = established_window(graph, bias)
+    return bias.meta["window"]
 
 
 def _bias(g: Emitter, biases: tuple[Value, ...], heads: int) -> Value:
@@ -67,15 +56,19 @@ def _fuse(graph: Graph, found: Attention) -> None:
         raise NoMatch("its keys and values differ in width")
     if size % 8:
         raise NoMatch(f"its head size, {size}, is no multiple of 8")
-    if not _hides(scores.biases, np.triu(np.ones((5, 8), bool), 4), 5, 3):
-        raise NoMatch("its mask is not known to be causal")
+    if not scores.biases:
+        raise NoMatch("it has no mask")
     if {found.key.producer(), found.value.producer()} & set(ancestors(scores.biases)):
         raise NoMatch("its mask depends on its cache")
+    if graph.options.target == "web" and not graph.spec.splits_calls:
+        raise NoMatch("the web kernel takes a second turn a row at a time, and this model needs the whole call")
+    bias = _bias(g, scores.biases, heads)
+    window = _window(graph, bias)
 
     query = g.reshape(scores.query, (B, heads, S, size))
     inputs: list[Value | None] = [g.flatten(g.swap(each, 1, 2), 2) for each in (query, key, value)]
     inputs += [past_key, past_value, g.expand(g.cast(T - 1, INT32), (B,)), g.cast(T, INT32), None, None, None]
-    inputs += [_bias(g, scores.biases, heads), found.sink]
+    inputs += [bias, found.sink]
     if graph.options.target == "ort":  # query_seqlens admits several tokens onto a past at batch > 1
         inputs += [None] * 4 + [g.expand(g.cast(S, INT32), (B,))]
     output, present_key, present_value = g.node(
@@ -86,7 +79,7 @@ def _fuse(graph: Graph, found: Attention) -> None:
         kv_num_heads=kv_heads,
         scale=float(scores.scale),
         softcap=scores.softcap,
-        local_window_size=_window(graph, scores.biases),
+        local_window_size=window,
     )
     by_head = g.swap(g.reshape(typed(output, FLOAT, (B, S, heads * size)), (B, S, heads, size)), 1, 2)
     graph.replace(found.output, g.reshape(by_head, dims(found.output)))

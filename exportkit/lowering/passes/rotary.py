@@ -9,13 +9,13 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-import numpy as np
-
+from exportkit.lowering.elements import Elements
 from exportkit.lowering.emitter import FLOAT, MICROSOFT, RESHAPES, Emitter, Value, dims, made_by
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.match import last_axis_slice, operands
-from exportkit.lowering.sample import sample
 from exportkit.tracing.sizes import B, S
+
+_UNEQUAL = "Standard operators in rotation: its tables are not known to turn both elements of a pair alike."
 
 
 class _Rotation(NamedTuple):
@@ -46,13 +46,27 @@ def _source_of(first: Value, second: Value, interleaved: bool) -> Value | None:
     return cut[0] if [cut, last_axis_slice(second)] == expected else None
 
 
-def _half_table(g: Emitter, table: Value, interleaved: bool) -> Value | None:
-    """One of each pair of a full-width table, if the two are equal."""
-    values = sample(table) if dims(table) and dims(table)[-1] != 1 else None
-    if values is None:
+def _pairs_are_equal(graph: Graph, table: Value, interleaved: bool) -> bool:
+    """Whether, at every size and position, a full-width table has one value for both elements of each pair."""
+    key = f"pairs are equal {interleaved}"
+    if key not in table.meta:
+        elements, half = Elements(graph.token_inputs[1]), dims(table)[-1] // 2
+        (*token, pair), inside = elements.any_index((*dims(table)[:-1], half))
+        places = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
+        first, second = (elements.at(table, (*token, place)) for place in places)
+        table.meta[key] = elements.solver.proves(first == second, *inside)
+    return bool(table.meta[key])
+
+
+def _half_table(graph: Graph, table: Value, interleaved: bool) -> Value | None:
+    """One element of each pair, which is all that the kernel takes."""
+    if not dims(table) or dims(table)[-1] == 1:
         return None
-    first, second = (values[..., ::2], values[..., 1::2]) if interleaved else np.split(values, 2, axis=-1)
-    return g.slice(table, -1, 0, first.shape[-1], 1 + interleaved) if np.array_equal(first, second) else None
+    if _pairs_are_equal(graph, table, interleaved):
+        return graph.g.slice(table, -1, 0, dims(table)[-1] // 2, 1 + interleaved)
+    if _UNEQUAL not in graph.facts.notes:
+        graph.facts.notes.append(_UNEQUAL)
+    return None
 
 
 def _turned(value: Value) -> tuple[Value, bool] | None:
@@ -63,14 +77,14 @@ def _turned(value: Value) -> tuple[Value, bool] | None:
     return (x, found[1]) if found and x is not None else None
 
 
-def _by_rotate_half(g: Emitter, result: Value) -> _Rotation | None:
+def _by_rotate_half(graph: Graph, result: Value) -> _Rotation | None:
     """x * cos + (-x2, x1) * sin"""
     for straight, across in operands(result, "Add"):
         for rotated, sin in operands(across, "Mul"):
             if found := _turned(rotated):
                 x, interleaved = found
                 for cos in (other for source, other in operands(straight, "Mul") if source is x):
-                    half_cos, half_sin = (_half_table(g, table, interleaved) for table in (cos, sin))
+                    half_cos, half_sin = (_half_table(graph, table, interleaved) for table in (cos, sin))
                     if half_cos is not None and half_sin is not None:
                         return _Rotation(x, half_cos, half_sin, interleaved)
     return None
@@ -120,7 +134,7 @@ def fuse_rotations(graph: Graph) -> None:
         result = node.outputs[0]
         if result.dtype != FLOAT or len(result.meta.get("dims") or ()) != 4:
             continue
-        rotation = _by_rotate_half(graph.g, result) if node.op_type == "Add" else _by_halves(result)
+        rotation = _by_rotate_half(graph, result) if node.op_type == "Add" else _by_halves(result)
         fused = _emit(graph.g, rotation) if rotation and dims(rotation.x) == dims(result) else None
         if fused is not None:
             graph.replace(result, fused)

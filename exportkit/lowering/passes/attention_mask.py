@@ -1,0 +1,49 @@
+"""Establish, for every size, that a model's own mask hides the keys that the attention kernel skips.
+
+The kernel adds the mask as a bias, but it never looks at later keys, nor at those before its window. That changes
+nothing if each of them is hidden: its bias lies far below that of a key that the kernel does see, the query's own. A
+padded query may have no such key, and then gets another result than in eager. So no real query may see it.
+"""
+
+from __future__ import annotations
+
+import z3
+
+from exportkit.lowering.elements import ORDINARY, Elements
+from exportkit.lowering.emitter import Value, dims
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.match import NoMatch
+from exportkit.lowering.passes.attention_pattern import HIDDEN
+from exportkit.tracing.sizes import B, S
+from exportkit.tracing.solver import Term
+
+_FINITE = -1000 * ORDINARY  # below this, a bias absorbs the score that it is added to
+
+
+class _Mask:
+    def __init__(self, graph: Graph, bias: Value) -> None:
+        padding = graph.token_inputs[1]
+        elements = Elements(padding)
+        self._solver = solver = elements.solver
+        (row, head, query, self.key), self._inside = elements.any_index((B, *dims(bias)[1:]))
+        self.own = query + solver.term(dims(bias)[3] - S)  # the query's place among the keys
+        self.is_real, self.key_is_real = (elements.at(padding, (row, each)) == 1 for each in (self.own, self.key))
+        at_key, at_own = (elements.at(bias, (row, head, query, each)) for each in (self.key, self.own))
+        self._hidden = z3.And(at_key <= at_own + HIDDEN, at_own > _FINITE)
+
+    def hides(self, *keys: Term) -> bool:
+        return self._solver.proves(self._hidden, *self._inside, *keys)
+
+
+def established_window(graph: Graph, bias: Value) -> int | None:
+    """The window outside which `bias` [B or 1, heads or 1, S, T] hides all keys. Raises NoMatch unless it is causal."""
+    mask = _Mask(graph, bias)
+    queries = []
+    if not mask.hides(mask.key > mask.own):
+        queries = [mask.is_real]
+        if not mask.hides(mask.key > mask.own, *queries):
+            raise NoMatch("its mask is not known to be causal at every length")
+        if not mask.hides(z3.Not(mask.key_is_real), *queries):
+            raise NoMatch("its mask is not known to hide the padding at every length")
+    window = graph.spec.thresholds.get("sliding-window")
+    return window if window and mask.hides(mask.key <= mask.own - window, *queries) else None
