@@ -188,7 +188,7 @@ def build(source: Source, options: GraphOptions, folder: Path) -> Manifest:
         graph = builder.build()
         manifest = _manifest(source, options, graph.spec, graph.facts)
         manifest.weights = builder.fingerprints()
-    manifest.graph.notes[:0] = source.notes
+    manifest.graph.notes[:0] = [*source.notes, *(guard.note for guard in manifest.spec.guards)]
     manifest.graph_files = {name: Digest.of(folder / name) for name in _files(folder) if name not in before}
     write_genai_config(source, manifest, folder)
     manifest.other_files = [name for name in _files(folder) if name not in manifest.graph_files]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner
 from exportkit.runtime.session import for_checking
 from exportkit.tracing.program import trace_in_full
-from exportkit.tracing.pt2 import relax
+from exportkit.tracing.pt2 import deployable
 
 
 def earlier_stages(source: Source, options: GraphOptions, scratch: Path) -> tuple[dict[str, Callable[[], Runner]], str]:
@@ -33,15 +34,13 @@ def earlier_stages(source: Source, options: GraphOptions, scratch: Path) -> tupl
         found = probe(model)
         module: Any = FlatDecoder._shaped(model, plain, found)
         if traced:
-            trace = trace_in_full(model, found, plain)
-            module = relax(trace.program, trace.sizes()).module()
+            module = deployable(trace_in_full(model, found, plain)).module()
         return FlatRunner(module, found.spec, plain, model.get_input_embeddings() if plain.inputs_embeds else None)
 
     def in_onnx(target: Any) -> Runner:
-        (folder := scratch / target).mkdir()
-        return open_folder(
-            folder, build(source, replace(plain, target=target), folder), for_checking(source.parameter_count)
-        )
+        folder = Path(tempfile.mkdtemp(dir=scratch))  # a stage is opened again for each draw of the tokens
+        manifest = build(source, replace(plain, target=target), folder)
+        return open_folder(folder, manifest, for_checking(source.parameter_count))
 
     stages: dict[str, Any] = {"patched eager": partial(in_torch, False), "traced program": partial(in_torch, True)}
     if options.format == "onnx":

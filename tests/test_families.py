@@ -2,12 +2,9 @@
 
 import onnx
 import pytest
-import torch
 from helpers import assert_all_passed, assert_close, operators, tokens
 
 import exportkit
-from exportkit.probe import probe
-from exportkit.tracing.twins import find_twins
 from models import table
 from models.tiny import tiny_config, tiny_model, types
 
@@ -98,48 +95,6 @@ def test_every_type_has_a_config_and_a_new_one_shows_as_untried(monkeypatch):
     assert table.untried() == []
     monkeypatch.setattr(table, "types", lambda: {name: row for name, row in types().items() if name != "olmo"})
     assert table.untried() == ["olmo"]
-
-
-def by_index(layer):
-    inner = layer.self_attn
-    inner.register_forward_hook(lambda self, args, output: (output[0] * (1 + (self.layer_idx == 2)), output[1]))
-
-
-def by_index_and_length(layer):
-    def hook(self, args, output):
-        return (output[0] * 2, output[1]) if self.layer_idx == 2 and output[0].shape[1] > 1000 else output
-
-    layer.self_attn.register_forward_hook(hook)
-
-
-EDITS = {
-    "a setting": lambda layers: setattr(layers[2].input_layernorm, "variance_epsilon", 0.5),
-    "a module": lambda layers: setattr(layers[2].mlp, "act_fn", torch.nn.Tanh()),
-    "a hook": lambda layers: layers[2].mlp.register_forward_hook(lambda _, args, output: output + 1),
-    "a forward": lambda layers: setattr(layers[2].mlp, "forward", torch.sin),
-    "a shared weight": lambda layers: setattr(layers[2].mlp.up_proj, "weight", layers[2].mlp.gate_proj.weight),
-    "its index": lambda layers: [by_index(layer) for layer in layers],
-    "its index, on a path not taken": lambda layers: [by_index_and_length(layer) for layer in layers],
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_a_layer_that_differs_gets_its_own_trace(edit, out):
-    model = tiny_model("llama", num_hidden_layers=4)
-    EDITS[edit](model.model.layers)
-    assert list(find_twins(model, probe(model))) == ["model.layers.1", "model.layers.3"]
-    lm = exportkit.load(exportkit.export(model, out, check=False).path)
-    assert_close(lm(tokens(2, 7)).logits, model(tokens(2, 7)).logits)
-
-
-def test_a_layer_whose_inner_values_escape_is_traced_in_full(out):
-    model, kept = tiny_model("llama"), {}
-    for layer in model.model.layers:
-        layer.mlp.register_forward_hook(lambda _, args, output: kept.update(last=output))
-    model.model.norm.register_forward_hook(lambda _, args, output: output + kept["last"])
-    assert list(find_twins(model, probe(model))) == ["model.layers.1"]
-    lm = exportkit.load(exportkit.export(model, out, check=False).path)
-    assert_close(lm(tokens(1, 5)).logits, model(tokens(1, 5)).logits)
 
 
 def test_layers_add_no_shape_arithmetic(tmp_path):

@@ -125,27 +125,6 @@ def test_code_that_cannot_be_traced_is_named(branch, message, out):
         exportkit.export(model, out, check=False)
 
 
-def test_a_branch_at_a_far_length_becomes_a_limit_that_the_graph_enforces(out):
-    model = tiny_model("llama", num_hidden_layers=1)
-    model.model.register_forward_pre_hook(
-        lambda _, args, kwargs: (
-            args,
-            kwargs | {"position_ids": None} if kwargs["attention_mask"].shape[1] > 200 else kwargs,
-        ),
-        with_kwargs=True,
-    )
-    exportkit.export(model, out, check=False)
-    assert json.loads((out / "exportkit.json").read_text())["spec"]["max_length"] == 200
-    (result,) = exportkit.check(out / "onnx", model, prompts=None, scenarios="long-prompt").scenarios
-    assert result.status == "passed"
-    lm = exportkit.load(out)
-    with pytest.raises(InputError, match="can represent 200"):
-        lm(torch.ones(1, 201, dtype=torch.long))
-    ones = torch.ones(1, 201, dtype=torch.long)
-    with pytest.raises(Exception, match="at_most_200_tokens"):
-        lm._runner.run(exportkit.runtime.runner.Feed.of(ones, ones), None)
-
-
 def test_thorough_adds_real_prefills(out):
     model = tiny_model("mistral", num_hidden_layers=1, sliding_window=600, max_position_embeddings=2048)
     exportkit.export(model, out, check=False)

@@ -9,23 +9,28 @@ from typing import Any
 import sympy
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.lowering import kernels, mutation
-from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value
+from exportkit.lowering.assertions import Assertions
+from exportkit.lowering.emitter import Emitter, Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.operators import lower_operator
 from exportkit.lowering.tensors import StreamedTensor
 from exportkit.options import GraphOptions
 from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
-from exportkit.tracing.sizes import T
+from exportkit.tracing.sizes import B, S, T
+from exportkit.tracing.solver import as_expression
 
 Node = torch.fx.Node
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _ASSERTIONS = ("_assert", "sym_constrain_range")
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat)
 _PREFIX = "model."  # of FlatDecoder's parameters
 
 
@@ -48,31 +53,30 @@ class _Translator:
         self.outputs = [node for node, spec in zip(outputs, signature.output_specs, strict=True) if not spec.target]
         self.state_nodes = dict(zip(trace.slots, zip(trace.inputs[3:], self.outputs[1:], strict=False), strict=True))
         self.present: dict[str, Value] = {}
+        self.assertions = Assertions(self.g)
 
     def run(self) -> Graph:
         graph, nodes = self.graph, list(self.trace.program.graph.nodes)
         env: dict[Node, Any] = dict(zip(self.trace.inputs, graph.token_inputs, strict=False))
-        env[self.trace.inputs[1]] = self._bounded(graph.token_inputs[1])
+        for guard in graph.spec.guards:
+            self.assertions.on_sizes(guard.condition, guard.text)
         env |= {past: graph.past[slot.key] for slot, (past, _) in self.state_nodes.items()}
         env |= {node: self._weight(self._tensor(node)) for node in nodes if node.name in self.targets}
         self._walk(nodes, env)
         self.present |= {slot.key: env[present] for slot, (_, present) in self.state_nodes.items()}
-        graph.add_output("logits", env[self.outputs[0]])
+        graph.add_output("logits", self.assertions.gate(env[self.outputs[0]]))
         for slot in graph.spec.slots:
             graph.add_output(slot.present, self.present[slot.key])
         if graph.options.hidden_states:
             graph.add_output("last_hidden_state", env[self.outputs[-1]])
         return graph
 
-    def _bounded(self, mask: Value) -> Value:
-        """Past the length that the trace is right for, the graph fails instead of answering."""
-        limit, g = self.trace.spec.max_length, self.g
-        if limit is None:
-            return mask
-        over = g.cast(g.math("Greater", g.size(T), limit, result=BOOL), INT64)
-        zero = g.op("Gather", g.const([0]), over, shape=(1,))
-        zero.producer().name = f"the_model_takes_at_most_{limit}_tokens"  # type: ignore[union-attr]
-        return g.math("Add", mask, zero)
+    def _assert(self, name: str, condition: Any) -> None:
+        """What the program checks of its data while it runs. Conditions on a call's sizes are among the guards."""
+        if name.startswith("_assert_async"):
+            self.assertions.on_value(condition, "its own assertion to hold")
+        elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= {B, S, T}:
+            self.assertions.on_sizes(as_expression(condition), str(condition))
 
     def _tensor(self, placeholder: Node) -> torch.Tensor:
         target = self.targets[placeholder.name]
@@ -101,7 +105,7 @@ class _Translator:
         traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
         args: Any = map_arg(node.args, env.__getitem__)
         if name.startswith(_ASSERTIONS):
-            return None
+            return self._assert(name, args[0])
         if node.target is operator.getitem:
             return args[0][args[1]]
         if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
@@ -127,6 +131,13 @@ class _Translator:
             return self.graph.embeddings
         return self._repeated(node, env, value, name) if kind == markers.LAYER_TWIN else value
 
+    def _data_sizes(self, nodes: list[Node]) -> set[sympy.Symbol]:
+        for node in nodes:
+            if "data sizes" not in node.meta:
+                traced = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, _TRACED)]
+                node.meta["data sizes"] = set(free_unbacked_symbols(traced))
+        return {symbol for node in nodes for symbol in node.meta["data sizes"]}
+
     def _repeated(self, marker: Node, env: dict[Node, Any], hidden: Value, name: str) -> Value:
         """Translate the template's nodes again, with this layer's input, weights and state."""
         twin, nodes = self.trace.twins[name], list(marker.graph.nodes)
@@ -148,7 +159,11 @@ class _Translator:
         for key, (past, _) in states.items():
             copies = [user for user in past.users if user.target is torch.ops.aten.clone.default]
             env |= dict.fromkeys([past, *copies], self.graph.past[key])
+        # A size that depends on data, such as the count of `nonzero`, is another in each layer.
+        counts = self._data_sizes(nodes[start:end]) - self._data_sizes(nodes[:start])
+        self.sizes.renamed = {count: sympy.Symbol(f"{count} of {name}", **count.assumptions0) for count in counts}
         self._walk(nodes[start + 1 : end + 1], env)
+        self.sizes.renamed = {}
         self.present |= {key: env[present] for key, (_, present) in states.items()}
         return env[nodes[end]]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ from exportkit.patching.scan import as_one_operator
 from exportkit.probe import Probe
 from exportkit.spec import DecoderSpec, Slot
 from exportkit.tracing import markers
+from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admit_parts, establish_guards, longest_total
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
+from exportkit.tracing.own_code import MarkingOwnCode
 from exportkit.tracing.sizes import Sizes
+from exportkit.tracing.splitting import treats_calls_as_wholes
 from exportkit.tracing.twins import Twin, find_twins, standing_in
 
 _ONE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
@@ -30,6 +34,7 @@ class Trace:
     spec: DecoderSpec
     slots: tuple[Slot, ...]  # the states that the program takes: all but the twins'
     twins: dict[str, Twin] = field(default_factory=dict)
+    branches: list[Branch] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[Any]:
@@ -70,28 +75,66 @@ def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any
             raise explained(error, model) from error
 
 
-def _traced(flat: FlatDecoder, spec: DecoderSpec, twins: dict[str, Twin]) -> Trace:
-    flat.register_forward_pre_hook(lambda _, inputs: refuse_fixed_sizes(size for each in inputs for size in each.shape))
-    program = export_program(flat, flat.example_inputs(), flat.dynamic_shapes(), flat.model)
-    trace = Trace(program, spec, flat._slots, twins)
-    trace.spec = replace(spec, max_length=trace.sizes().max_length())
+def _example(flat: FlatDecoder, region: Region) -> tuple[torch.Tensor, ...]:
+    return flat.example_inputs(region.batch or 2, region.new or 3, 5 if region.past is None else region.past)
+
+
+def _traced(flat: FlatDecoder, region: Region, twins: dict[str, Twin]) -> Trace:
+    log, forward = BranchLog(), flat.forward
+    unheard: list[Branch] = []
+
+    def observed(*inputs: torch.Tensor) -> Any:
+        sizes: list[Any] = [size for each in inputs for size in each.shape if isinstance(size, torch.SymInt)]
+        refuse_fixed_sizes(sizes)
+        log.listen(sizes[0].node.shape_env)
+        with MarkingOwnCode() as own_code:
+            outputs = forward(*inputs)
+        unheard.extend([HAS_PAST] if own_code.has_run and region.past is None else [])
+        return outputs
+
+    flat.forward = wraps(forward)(observed)  # type: ignore[assignment, method-assign]
+    inputs = _example(flat, region)
+    declared = (*flat.dynamic_shapes()[:3], *flat.dynamic_shapes()[3])
+    shapes = [
+        {axis: dim for axis, dim in axes.items() if each.shape[axis] > 1}
+        for each, axes in zip(inputs, declared, strict=True)
+    ]
+    program = export_program(flat, inputs, (*shapes[:3], tuple(shapes[3:])), flat.model)
+    trace = Trace(program, flat._found.spec, flat._slots, twins)
+    trace.branches = log.branches(trace.sizes()) + unheard
+    return trace
+
+
+def _each_layer_once(model: torch.nn.Module, found: Probe, options: GraphOptions, region: Region) -> Trace:
+    token = as_one_operator.set(True)
+    try:
+        try:
+            twins = find_twins(model, found, _example(FlatDecoder(model, _probe=found), region))
+        except ExportkitError:
+            raise
+        except Exception:  # the code needs a size as a plain int: tracing each layer shows if and where that matters
+            twins = {}
+        with standing_in(model, twins):
+            return _traced(_ForOnnx(model, found, options, twins), region, twins)
+    finally:
+        as_one_operator.reset(token)
+
+
+def _guarded(trace: Trace, model: torch.nn.Module, found: Probe) -> Trace:
+    """Add to the spec the sizes that the trace is right for."""
+    guards = establish_guards(
+        trace.branches, lambda corner: _each_layer_once(model, found, GraphOptions(), corner).branches
+    )
+    splits = admit_parts(guards) and not treats_calls_as_wholes(trace.program, trace.sizes())
+    trace.spec = replace(trace.spec, guards=guards, max_length=longest_total(guards), splits_calls=splits)
     return trace
 
 
 def trace_in_full(model: torch.nn.Module, found: Probe, options: GraphOptions) -> Trace:
     """A program of torch's own operators."""
-    return _traced(FlatDecoder._shaped(model, options, found), found.spec, {})
+    return _guarded(_traced(FlatDecoder._shaped(model, options, found), Region(), {}), model, found)
 
 
 def trace_for_onnx(model: torch.nn.Module, found: Probe, options: GraphOptions) -> Trace:
     """A program with each distinct layer once, and markers for the rest."""
-    token = as_one_operator.set(True)
-    try:
-        try:
-            twins = find_twins(model, found)
-        except Exception as error:
-            raise explained(error, model) from error
-        with standing_in(model, twins):
-            return _traced(_ForOnnx(model, found, options, twins), found.spec, twins)
-    finally:
-        as_one_operator.reset(token)
+    return _guarded(_each_layer_once(model, found, options, Region()), model, found)

@@ -2,36 +2,67 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.node import map_arg
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from exportkit.guards import FUNCTIONS, INFIX, fold
 from exportkit.manifest import PT2_GRAPH, PT2_LOOKUP
+from exportkit.spec import BATCH, SEQUENCE, TOTAL
 from exportkit.tracing.program import Trace, export_program
 from exportkit.tracing.sizes import B, S, Sizes, T
 
 _PRIVATE_METADATA = ("stack_trace", "from_node", "source_fn_stack", "custom")
 
 
-def _refuses_small_sizes(node: Any, sizes: Sizes | None) -> bool:
-    if node.target is not torch.ops.aten._assert_scalar.default or sizes is None:
+_OPERATORS = {
+    **INFIX,
+    **FUNCTIONS,
+    **{"not": torch.sym_not, "min": torch.sym_min, "max": torch.sym_max, "abs": operator.abs, "float": torch.sym_float},
+}
+
+
+def _refuses_small_sizes(node: Any, sizes: Sizes) -> bool:
+    if node.target is not torch.ops.aten._assert_scalar.default:
         return False
     condition = sympy.sympify(sizes.of(node.args[0].meta["val"] if isinstance(node.args[0], torch.fx.Node) else True))
     return any(condition.subs({B: 1, S: new, T: total}) == sympy.false for new, total in ((1, 1), (1, 2), (2, 3)))
 
 
-def relax(program: Any, sizes: Sizes | None) -> Any:
-    """Drop the guards against sizes 0 and 1, which the traced general path handles, and the source paths."""
+def _assert_guards(trace: Trace) -> None:
+    """Before anything else, the program evaluates each guard on its inputs' sizes."""
+    graph, (_, mask, positions, *_) = trace.program.graph, trace.inputs
+    sources = {BATCH: (positions, 0), SEQUENCE: (positions, 1), TOTAL: (mask, 1)}
+
+    def call(function: Any, *operands: Any) -> torch.fx.Node:
+        node = graph.call_function(function, operands)
+        node.meta["val"] = function(*map_arg(operands, lambda each: each.meta["val"]))
+        node.meta["nn_module_stack"] = {}
+        return node
+
+    def leaf(value: int | float | str) -> Any:
+        return call(torch.ops.aten.sym_size.int, *sources[value]) if isinstance(value, str) else value
+
+    operators = {name: partial(call, function) for name, function in _OPERATORS.items()}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for guard in trace.spec.guards:
+            arguments = (fold(guard.condition, leaf, operators), f"The model needs {guard.text}.")
+            graph.call_function(torch.ops.aten._assert_scalar.default, arguments).meta["nn_module_stack"] = {}
+
+
+def _unbounded(program: Any) -> Any:
+    """Drop the source paths, and the bounds that the tracer has put on the sizes."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
-            for node in list(module.graph.nodes):
-                for name in _PRIVATE_METADATA:
-                    node.meta.pop(name, None)
-                if _refuses_small_sizes(node, sizes):
-                    module.graph.erase_node(node)
+            for node, name in itertools.product(module.graph.nodes, _PRIVATE_METADATA):
+                node.meta.pop(name, None)
             module.recompile()
     for symbol, bounds in program.range_constraints.items():
         program.range_constraints[symbol] = ValueRanges(0, bounds.upper)
@@ -40,13 +71,24 @@ def relax(program: Any, sizes: Sizes | None) -> Any:
     return program
 
 
+def deployable(trace: Trace) -> Any:
+    """The program with our guards in place of the tracer's, which refuse sizes 0 and 1 as well."""
+    sizes = trace.sizes()
+    for module in trace.program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in [node for node in module.graph.nodes if _refuses_small_sizes(node, sizes)]:
+                module.graph.erase_node(node)
+    _assert_guards(trace)
+    return _unbounded(trace.program)
+
+
 def save_pt2(trace: Trace, embedding: torch.nn.Module | None, folder: Path) -> None:
     """Write the decoder and, for --inputs-embeds, the lookup from token ids."""
-    programs = {PT2_GRAPH: relax(trace.program, trace.sizes())}
+    programs = {PT2_GRAPH: deployable(trace)}
     if embedding is not None:
         shapes = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
         lookup = export_program(embedding, (torch.ones(2, 3, dtype=torch.long),), shapes, embedding)
-        programs[PT2_LOOKUP] = relax(lookup, None)
+        programs[PT2_LOOKUP] = _unbounded(lookup)
     for name, program in programs.items():
         with (folder / name).open("wb") as file:  # given a path, torch would write its name into the archive
             torch.export.save(program, file)

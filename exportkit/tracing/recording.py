@@ -1,21 +1,43 @@
-"""Record what each layer does in one real step, in terms that are equal for layers that can share a trace."""
+"""Record what each layer does in one real step, in terms that are equal for layers that can share a trace.
+
+A recording lists a layer's torch calls. Their arguments are named by where they came from, not by their values: the
+layer's input, its n-th result, its own weight or state, or one particular tensor from outside. A size is no plain
+number here. Each one that the code reads is watched, so the recording also lists all that the code computes from it and
+every comparison, with the constants on the other side.
+
+Python code can follow a call's sizes only through those comparisons. So if two recordings are equal, the layers make
+the same calls at every size for which the comparisons come out as they did. Tracing one of the two layers turns these
+very comparisons into guards, which the graph asserts.
+"""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from functools import partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from exportkit.tracing.watched import Watched, plain, watch
+
 Tensor = torch.Tensor
-_PLUMBING = ("torch.", "exportkit.tracing", "exportkit.cache", "transformers.cache_utils", "transformers.utils")
-_MODEL_CODE_EXCLUDES = (*_PLUMBING, "transformers.configuration_utils", "transformers.integrations.heterogeneity")
+_GIVE_NUMBERS = (
+    "shape",
+    "size",
+    "numel",
+    "nelement",
+    "stride",
+    "item",
+    "tolist",
+    "sym_max",
+    "sym_min",
+    "sym_float",
+    "sym_int",
+)
 
 
 @dataclass
@@ -23,7 +45,7 @@ class Recording:
     """One call of one layer."""
 
     name: str
-    labels: dict[int, Any]  # by id: the tensors that are this layer's own
+    labels: dict[int, Any]  # by id: the tensors and sizes that are this layer's own
     events: list[Any] = field(default_factory=list)
     cache_layers: set[int] = field(default_factory=set)
     self_contained: bool = True
@@ -31,9 +53,9 @@ class Recording:
 
 def _structure(module: torch.nn.Module) -> list[Any]:
     """The classes and the plain settings of a layer, but for its index, whose effects the events show."""
-    plain = int | float | str | tuple | None
+    simple = int | float | str | tuple | None
     return [
-        (name, type(part), {k: repr(v) for k, v in vars(part).items() if isinstance(v, plain) and "layer" not in k})
+        (name, type(part), {k: repr(v) for k, v in vars(part).items() if isinstance(v, simple) and "layer" not in k})
         for name, part in module.named_modules()
     ]
 
@@ -42,44 +64,55 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("hidden_states")
 
 
+def _flattened(arguments: Any) -> Iterable[Any]:
+    """The leaves, with those inside slices and shapes, and a mark where each such group starts."""
+    if isinstance(arguments, slice):
+        arguments = ("slice", arguments.start, arguments.stop, arguments.step)
+    if isinstance(arguments, dict):
+        arguments = list(arguments.items())
+    if not isinstance(arguments, list | tuple):
+        return [arguments]
+    return [f"{len(arguments)} items", *(leaf for each in arguments for leaf in _flattened(each))]
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    with torch._C.DisableTorchFunction():
+        yield
+
+
 class Recorder(TorchFunctionMode):
-    """Sees every torch call with its arguments, and every Python instruction of the model's own code."""
+    """Sees every torch call with its arguments, and every use of a size."""
 
     def __init__(self, layers: dict[str, torch.nn.Module]) -> None:
         super().__init__()
         self.recordings: list[Recording] = []
         self.states: dict[int, tuple[int, str]] = {}  # by id: cache layer and slot name
+        self.counters: set[int] = set()  # ids of the cache's tensors that each hold the past length
         self._layers = layers
         self._current: Recording | None = None
-        self._private: dict[int, Recording] = {}  # by id: tensors that only their layer may use
+        self._private: dict[int, Recording] = {}  # by id: values that only their layer may use
         self._alive: list[Any] = []  # so that no id is used twice
         self._outer: list[tuple[Tensor, int]] = []
 
     def run(self, step: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
             for name, layer in self._layers.items():
-                start = lambda *call, name=name: self._start(name, *call)  # noqa: E731
+                start = partial(self._start, name)
                 stack.enter_context(layer.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
                 stack.enter_context(layer.register_forward_hook(self._end))
-            stack.callback(sys.settrace, sys.gettrace())
-            sys.settrace(self._frame)
             with self:
                 return step()
 
-    def _frame(self, frame: FrameType, event: str, _: Any) -> Any:
-        if self._current is None or frame.f_globals.get("__name__", "").startswith(_MODEL_CODE_EXCLUDES):
-            return None
-        if not any(isinstance(value, Tensor | torch.nn.Module) for value in frame.f_locals.values()):
-            return None
-        frame.f_trace_opcodes = True
-        events = self._current.events
+    def watched(self, result: Any) -> Any:
+        """A result with each of its numbers watched. A truth value is a branch, and stays as it is."""
+        if type(result) in (int, float):
+            return watch(result, self._on_arithmetic)
+        if type(result) in (list, tuple, torch.Size):
+            return type(result)([self.watched(each) for each in result])
+        return result
 
-        def instruction(frame: FrameType, event: str, _: Any) -> Any:
-            events.append((id(frame.f_code), frame.f_lasti))
-            return instruction
-
-        return instruction
-
+    @_unrecorded()
     def _start(self, name: str, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         own = [*layer.named_parameters(), *layer.named_buffers()]
         recording = Recording(name, {id(tensor): (key, tensor.shape, tensor.dtype) for key, tensor in own})
@@ -92,6 +125,7 @@ class Recorder(TorchFunctionMode):
         self.recordings.append(recording)
         self._current = recording
 
+    @_unrecorded()
     def _end(self, _: Any, args: Any, output: Any) -> None:
         recording, self._current = self._current, None
         if recording is None:
@@ -104,34 +138,46 @@ class Recorder(TorchFunctionMode):
         self._private.pop(id(hidden), None)
 
     def _label(self, recording: Recording, leaf: Any) -> Any:
-        if isinstance(leaf, slice):
-            return [self._label(recording, part) for part in (leaf.start, leaf.stop, leaf.step)]
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor | Watched):
             return repr(leaf) if isinstance(leaf, int | float | str | torch.dtype | torch.device) else id(leaf)
         if id(leaf) in recording.labels:
             return recording.labels[id(leaf)]
+        if isinstance(leaf, Watched):
+            return "outer size", id(leaf)
         if id(leaf) in self.states:
             layer, slot = self.states[id(leaf)]
             recording.cache_layers.add(layer)
             return slot, leaf.shape
         self._outer.append((leaf, leaf._version))
-        return ("counter", int(leaf)) if leaf.ndim == 0 and leaf.dtype == torch.long else ("outer", id(leaf))
+        return "counter" if id(leaf) in self.counters else id(leaf), leaf._version
+
+    def _note(self, name: Any, arguments: Any, result: Any) -> None:
+        recording, inputs, outputs = self._current, list(_flattened(arguments)), list(_flattened(result))
+        self._alive += [inputs, outputs]
+        gives_tensors = result is None or any(isinstance(each, Tensor) for each in outputs)
+        for leaf in inputs:
+            owner = self._private.get(id(leaf))
+            if owner is not None and owner is not recording and (gives_tensors or isinstance(leaf, Watched)):
+                owner.self_contained = False  # reading a tensor's shape is no use of it
+        if recording is None:
+            return
+        answer = result if isinstance(result, bool) else None
+        recording.events.append((name, [self._label(recording, leaf) for leaf in inputs], answer))
+        for made in outputs:
+            is_new = id(made) not in recording.labels and not any(made is leaf for leaf in inputs)
+            if isinstance(made, Tensor | Watched) and is_new:
+                recording.labels[id(made)] = len(recording.labels)
+                self._private[id(made)] = recording
+
+    def _on_arithmetic(self, name: str, operands: tuple[Any, ...], result: Any) -> Any:
+        result = self.watched(result)
+        self._note(name, operands, result)
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, inputs = self._current, tree_leaves((args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if outputs or result is None:  # reading a shape is no use of a tensor
-            for leaf in inputs:
-                owner = self._private.get(id(leaf))
-                if owner is not None and owner is not recording:
-                    owner.self_contained = False
-        self._alive += [inputs, outputs]
-        if recording is not None:
-            name = getattr(getattr(func, "__self__", func), "__name__", func)
-            recording.events.append((name, list(kwargs or ()), [self._label(recording, leaf) for leaf in inputs]))
-            for tensor in outputs:
-                if id(tensor) not in recording.labels and not any(tensor is leaf for leaf in inputs):
-                    recording.labels[id(tensor)] = len(recording.labels)
-                    self._private[id(tensor)] = recording
+        name = getattr(getattr(func, "__self__", func), "__name__", func)
+        result = func(*plain(args), **plain(kwargs or {}))
+        if name in _GIVE_NUMBERS:
+            result = self.watched(result)
+        self._note(name, (args, kwargs), result)
         return result

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.layout import state_of
+from exportkit.cache.layout import COUNTERS, leaves, state_of
 from exportkit.compat import returned_cache
-from exportkit.flat import FlatDecoder
 from exportkit.patching.engine import patched
 from exportkit.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers
 from exportkit.tracing.recording import Recorder, first_tensor
+from exportkit.tracing.watched import Watched
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,29 @@ class Twin:
     cache_layers: dict[int, int]  # its own, by the template's
 
 
-def find_twins(model: torch.nn.Module, found: Probe) -> dict[str, Twin]:
-    """By module name. Twins ran the same instructions and the same torch calls, on their own weights and state."""
+def _recorded(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, ...]) -> tuple[Recorder, Any]:
     recorder = Recorder(decoder_layers(model))
-    ids, mask, positions, *states = FlatDecoder(model, _probe=found).example_inputs()
-    state = {slot.key: tensor for slot, tensor in zip(found.spec.slots, states, strict=True)}
+    ids, mask, positions, *states = inputs
+    state = {slot.key: tensor.clone() for slot, tensor in zip(found.spec.slots, states, strict=True)}
     recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in found.spec.slots}
-    cache = found.layout.fill(state, mask.shape[1] - ids.shape[1])
-    mask = found.model_mask(mask, ids.shape[1])
-    with patched(), torch.no_grad():
-        output = recorder.run(lambda: call(model, cache, input_ids=ids, attention_mask=mask, position_ids=positions))
+
+    def step() -> Any:
+        cache = found.layout.fill(state, mask.shape[1] - ids.shape[1])
+        recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
+        seen = found.model_mask(mask, ids.shape[1])
+        return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)
+
+    try:
+        with patched(), torch.no_grad():
+            return recorder, recorder.run(step)
+    finally:
+        for module in model.modules():  # a size that the code has kept
+            vars(module).update({name: each.value for name, each in vars(module).items() if isinstance(each, Watched)})
+
+
+def find_twins(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, ...]) -> dict[str, Twin]:
+    """By module name. On these flat inputs, twins left equal recordings, each with its own weights and state."""
+    recorder, output = _recorded(model, found, inputs)
     present = state_of(returned_cache(output))
 
     calls = Counter(recording.name for recording in recorder.recordings)

@@ -1,0 +1,106 @@
+"""Make the graph raise where a condition from tracing is false.
+
+ONNX has no assertion, and an index out of range is silently clamped on GPUs. But every runtime has to know a tensor's
+shape before it can go on. So each condition decides a shape, which is an impossible one where the condition is false,
+and the logits wait for the result. They would be NaN in a runtime that went on regardless.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import onnx_ir as ir
+import sympy
+
+from exportkit.guards import Expression, fold
+from exportkit.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value, dims
+
+DOUBLE = ir.DataType.DOUBLE  # Python's float
+_ARITHMETIC = {"+": "Add", "*": "Mul", "min": "Min", "max": "Max", "abs": "Abs"}
+_COMPARISONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
+_LOGIC = {"and": "And", "or": "Or", "not": "Not"}
+_WORDS = {
+    "<=": "at_most",
+    ">=": "at_least",
+    "<": "below",
+    ">": "above",
+    "*": "times",
+    "+": "plus",
+    "-": "minus",
+    "|": "or",
+}
+
+
+def _common_type(*operands: Value) -> ir.DataType:
+    return INT64 if all(each.dtype == INT64 for each in operands) else DOUBLE
+
+
+def _operators(g: Emitter) -> dict[str, Callable[..., Value]]:
+    """Those of `exportkit.guards`, as nodes."""
+
+    def arithmetic(op_type: str, *operands: Value) -> Value:
+        return g.math(op_type, *operands, dtype=_common_type(*operands))
+
+    def comparison(op_type: str, *operands: Value) -> Value:
+        return g.math(op_type, *operands, dtype=_common_type(*operands), result=BOOL)
+
+    def rounding(op_type: str, operand: Value) -> Value:
+        return g.cast(g.math(op_type, operand, dtype=DOUBLE), INT64)
+
+    def power(base: Value, exponent: Value) -> Value:
+        return g.math("Pow", base, exponent, dtype=DOUBLE)
+
+    def floor_divide(left: Value, right: Value) -> Value:
+        return rounding("Floor", g.math("Div", left, right, dtype=DOUBLE))
+
+    return {
+        **{name: partial(arithmetic, op_type) for name, op_type in _ARITHMETIC.items()},
+        **{name: partial(comparison, op_type) for name, op_type in _COMPARISONS.items()},
+        **{name: partial(g.math, op_type) for name, op_type in _LOGIC.items()},
+        "!=": lambda left, right: g.math("Not", comparison("Equal", left, right)),
+        "/": partial(g.math, "Div", dtype=DOUBLE),
+        "//": floor_divide,
+        "%": partial(g.math, "Mod", dtype=INT64),
+        "**": power,
+        "float": partial(g.cast, dtype=DOUBLE),
+        "floor": partial(rounding, "Floor"),
+        "ceil": partial(rounding, "Ceil"),
+        "trunc": partial(g.cast, dtype=INT64),
+    }
+
+
+class Assertions:
+    def __init__(self, g: Emitter) -> None:
+        self._g = g
+        self._conditions: dict[Value, str] = {}  # booleans of one element, with their nodes' names
+
+    def on_sizes(self, condition: Expression, text: str) -> None:
+        g = self._g
+        symbols: dict[str, sympy.Symbol] = {str(symbol): symbol for symbol in g.symbols}
+
+        def leaf(value: int | float | str) -> Value:
+            if isinstance(value, str):
+                return g.size(symbols[value])
+            return g.const([value], INT64 if isinstance(value, int) else DOUBLE)
+
+        self.on_value(fold(condition, leaf, _operators(g)), text)
+
+    def on_value(self, condition: Value, text: str) -> None:
+        for sign, word in _WORDS.items():
+            text = text.replace(sign, f" {word} ")
+        self._conditions[condition] = "_".join(["the_model_needs", *re.findall(r"\w+", text, re.ASCII)])
+
+    def gate(self, logits: Value) -> Value:
+        """The same logits, where every condition holds."""
+        g = self._g
+        for condition, name in self._conditions.items():
+            holds = g.reshape(g.cast(condition, BOOL), (1,))
+            shape = g.op("Where", holds, g.const([1, 1]), g.const([2, 2]), dtype=INT64, shape=(2,))
+            one = g.op(
+                "Reshape", g.where(holds, 1.0, float("nan"), FLOAT), shape
+            )  # no known shape, so no pass drops it
+            one.producer().name = g.name(name)  # type: ignore[union-attr]
+            logits = g.op("Mul", logits, one, shape=dims(logits))
+        return logits

@@ -1,0 +1,61 @@
+"""Tell a model's own code, such as a hook or a checkpoint's Python files, from that of the libraries."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+
+_LIBRARIES = ("torch", "transformers", "peft", "exportkit", "contextlib", "functools")
+_MARK = "made by own code"
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames above the one that asks, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
+
+
+def is_own_code(frame: FrameType) -> bool:
+    return package_of(frame) not in _LIBRARIES
+
+
+def made_by_own_code(node: torch.fx.Node) -> bool:
+    return _MARK in node.meta
+
+
+class MarkingOwnCode(TorchFunctionMode):
+    """While tracing: marks the nodes that own code asks for, and notes whether any has run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_run = False
+        self._outermost = sys._getframe(1)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frames = list(itertools.takewhile(lambda frame: frame is not self._outermost, callers()))
+        self.has_run |= any(map(is_own_code, frames))
+        asker = next((frame for frame in frames if package_of(frame) != "torch"), None)
+        tracing = get_proxy_mode()
+        if asker is None or not is_own_code(asker) or tracing is None:
+            return func(*args, **(kwargs or {}))
+        nodes = tracing.tracer.graph.nodes
+        before = len(nodes)
+        result = func(*args, **(kwargs or {}))
+        for node in itertools.islice(reversed(nodes), len(nodes) - before):
+            node.meta[_MARK] = True
+        return result

@@ -1,0 +1,98 @@
+"""Find out whether a model's own code treats a call as a whole, so that it must not run in chunks or a row at a time.
+
+Running a prompt in parts is right if each token's result depends on the tokens up to it, and not on where the call
+starts or ends. Own code can break that in two ways: it sums up the call, as `position_ids.max()` does, or it uses a
+length as a number, as `torch.where(torch.tensor(length) > 600, ...)` does. One use of lengths is harmless, and masks
+are made of it: `arange(new) + past` is a token's place in the sequence. So each tensor of indices is followed with its
+offset from such places, and it may meet other tensors only once that offset has cancelled.
+
+The libraries' code does neither, but at a RoPE switch, which the spec names as a threshold.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._pytree import tree_leaves
+
+from exportkit.tracing.own_code import made_by_own_code
+from exportkit.tracing.sizes import B, S, Sizes, T
+
+_LAYOUTS = {"view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand", "expand_as", "broadcast_to", "repeat"}
+_LAYOUTS |= {"slice", "narrow", "transpose", "permute", "t", "flatten", "unflatten", "to", "_to_copy", "type_as"}
+_LAYOUTS |= {"clone", "contiguous", "alias", "detach", "split", "split_with_sizes", "tril", "triu", "pad"}
+_FACTORIES = {"zeros", "ones", "empty", "new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "eye"}
+_FILLS = {"full": 1, "new_full": 2}  # the argument that is a number, not a shape
+_DIFFERENCES = {"sub", "eq", "ne", "lt", "le", "gt", "ge"}
+_CALL = {B, S, T}
+
+
+class _WholeCall(Exception):
+    """A node's result depends on where the call starts or ends."""
+
+
+class _Offsets:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._of_tensors: dict[torch.fx.Node, Any] = {}
+
+    def _offset(self, argument: Any) -> Any:
+        """The part of a number, or of a tensor's elements, that changes with the call's sizes."""
+        if not isinstance(argument, torch.fx.Node):
+            return 0
+        traced = argument.meta.get("val")
+        if not isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._of_tensors.get(argument, 0)
+        size = sympy.sympify(self._sizes.of(traced))
+        if not size.free_symbols & _CALL:
+            return 0
+        return size.as_coeff_Add()[1] if isinstance(size, sympy.Expr) else sympy.Dummy()
+
+    def _axes(self, node: Any) -> set[sympy.Symbol]:
+        tensors = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+        sizes = [sympy.sympify(self._sizes.of(size)) for tensor in tensors for size in tensor.shape]
+        return {symbol for size in sizes for symbol in size.free_symbols}
+
+    def _sums_up(self, node: torch.fx.Node) -> bool:
+        before, after = set().union(*map(self._axes, node.all_input_nodes)), self._axes(node)
+        if not after <= _CALL:
+            return False  # a selection of tokens, as for an expert
+        return (B in before and B not in after) or (bool(before & {S, T}) and not after & {S, T})
+
+    def follow(self, node: torch.fx.Node, name: str) -> None:
+        offsets = [self._offset(each) for each in tree_leaves((node.args, node.kwargs))]
+        if name in _FACTORIES or (name in _FILLS and self._offset(node.args[_FILLS[name]]) == 0):
+            return
+        if self._sums_up(node):
+            raise _WholeCall
+        if name == "arange":
+            start = self._offset(node.args[0]) if len(node.args) > 1 else 0
+            length = sympy.sympify(self._sizes.of(node.meta["val"].shape[0]))
+            counts_new_tokens = (length - S).is_number
+            self._of_tensors[node] = start - (T - S) if counts_new_tokens else start
+        elif name in _LAYOUTS:
+            self._of_tensors[node] = offsets[0]
+        elif name in ("add", "sub", "rsub") and len(offsets) == 2:
+            signs = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}[name]
+            self._of_tensors[node] = signs[0] * offsets[0] + signs[1] * offsets[1]
+        elif name in _DIFFERENCES and offsets[0] == offsets[1]:
+            return
+        elif any(offset != 0 for offset in offsets):
+            raise _WholeCall
+
+
+def treats_calls_as_wholes(program: Any, sizes: Sizes) -> bool:
+    offsets = _Offsets(sizes)
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    try:
+        for node in (node for graph in graphs for node in graph.nodes):
+            computes = isinstance(node.target, torch._ops.OpOverload) and isinstance(
+                node.meta.get("val"), torch.Tensor | list | tuple
+            )
+            if computes and made_by_own_code(node):
+                offsets.follow(node, node.target.__name__.split(".")[0].removesuffix("_"))
+    except _WholeCall:
+        return True
+    return False
