@@ -65,6 +65,16 @@ def test_a_healthy_graph_passes_on_logic_and_shows_its_kl(model_type, target, op
     assert all(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
 
 
+@pytest.mark.slow
+def test_a_tied_weight_may_be_rounded_for_one_use_only(out, tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=True)
+    untied = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=False)
+    untied.load_state_dict(model.state_dict())
+    path = saved(requantized(exportkit.export(untied, out, check=False).path), tmp_path)
+    assert_all_passed(exportkit.check(path, model, **QUICK))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def test_a_crossed_cache_wire_fails(exported, tmp_path):
     model, folder = exported()
     graph = swap_inputs(requantized(folder), "past_key_values.1.key", "past_key_values.1.value")
@@ -116,7 +126,8 @@ def test_our_own_int4_graph_passes_without_its_manifest(model_type, exported, tm
 def test_the_builders_packed_and_tied_matrices_are_matched(model_type, tied, precision, tmp_path):
     from benchmarks import peers
 
-    source = save_checkpoint(tiny_model(model_type, tie_word_embeddings=tied), tmp_path / "source")
+    # the builder takes any projection as wide as the vocabulary for the head
+    source = save_checkpoint(tiny_model(model_type, tie_word_embeddings=tied, vocab_size=160), tmp_path / "source")
     done = run_python(*peers.builder_command(source, tmp_path / "built", precision)[1:])
     assert done.returncode == 0, done.stderr
     assert_all_passed(exportkit.check(tmp_path / "built", source, **QUICK))
@@ -172,6 +183,7 @@ def test_a_requantized_folder_is_checked_and_loads_when_asked(exported, tmp_path
         exportkit.load(copy, allow_edits=True)
 
 
+@pytest.mark.slow
 def test_an_edited_graph_is_not_taken_at_the_manifests_word(exported, tmp_path):
     """The manifest promises a shared fp32 buffer. The graph now concatenates, and its cache is fp16."""
     model, folder = exported()

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from exportkit.quantize.readback import MOST_DRIFT, Placement, as_rows, likeness
-from exportkit.quantize.stored import Codes, Fit, StoredMatrix, runs
+from exportkit.quantize.readback import Placement, as_rows, close_rows, likeness, use_by
+from exportkit.quantize.stored import Codes, Fit, StoredMatrix, Use, runs
 
 Tensor = torch.Tensor
 _COLUMNS = 32
@@ -35,7 +35,7 @@ class _Candidate:
     name: str
     transposed: bool
     rows: Tensor
-    is_table: bool
+    use: Use
 
 
 class _Index:
@@ -46,13 +46,13 @@ class _Index:
         self._starts = [0, *itertools.accumulate(len(each.rows) for each in candidates)]
         self._heads = torch.cat([each.rows[:, :_COLUMNS] for each in candidates])
         self._squares = self._heads.square().sum(1)
-        self._taken: set[tuple[int, bool]] = set()
+        self._taken: set[tuple[int, Use]] = set()
 
     def _at(self, place: int) -> tuple[_Candidate, int]:
         index = bisect.bisect_right(self._starts, place) - 1
         return self._candidates[index], place - self._starts[index]
 
-    def _closest(self, window: Tensor, is_table: bool) -> int:
+    def _closest(self, window: Tensor, use: Use) -> int:
         """Among equal weights: one of the same use that no other matrix has taken, and then the first."""
         count = len(self._heads) - len(window) + 1
         distances = self._squares - 2 * (window @ self._heads.T)  # but for the window's own squares
@@ -60,17 +60,17 @@ class _Index:
 
         def rank(place: int) -> tuple[float, bool, bool, int]:
             distance = float((self._heads[place : place + len(window)] - window).square().sum())
-            return distance, self._at(place)[0].is_table != is_table, (place, is_table) in self._taken, place
+            return distance, self._at(place)[0].use != use, (place, use) in self._taken, place
 
         return min(rough.topk(min(_SHORTLIST, count), largest=False).indices.tolist(), key=rank)
 
     def run_from(self, matrix: StoredMatrix, codes: Codes, start: int) -> tuple[Placement, Fit] | None:
         for size in _WINDOWS:
             window = codes.values(slice(start, start + min(size, len(self._heads))), self._heads.shape[1])
-            candidate, offset = self._at(place := self._closest(window, matrix.is_table))
+            candidate, offset = self._at(place := self._closest(window, matrix.use))
             fit = _fitting_start(codes, start, candidate.rows[offset:][: matrix.rows - start])
             if len(fit.drift) and likeness(fit, matrix.bits) != "unlike":
-                self._taken.add((place, matrix.is_table))
+                self._taken.add((place, matrix.use))
                 return Placement(matrix, start, len(fit.drift), candidate.name, candidate.transposed, offset), fit
         return None
 
@@ -80,7 +80,7 @@ def _fitting_start(codes: Codes, start: int, weights: Tensor) -> Fit:
     fits = []
     for rows in runs(*weights.shape):
         fit = codes.fit(start + rows.start, weights[rows])
-        count = int((fit.drift <= MOST_DRIFT).cumprod(0).sum())
+        count = int(close_rows(fit).cumprod(0).sum())
         fits.append([each[:count] for each in fit])
         if count < len(fit.drift):
             break
@@ -88,13 +88,12 @@ def _fitting_start(codes: Codes, start: int, weights: Tensor) -> Fit:
 
 
 def _candidates(model: torch.nn.Module) -> Iterator[_Candidate]:
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2 and parameter.numel():
-            is_table = id(parameter) in tables
-            yield _Candidate(name, False, as_rows(parameter, False), is_table)
-            if parameter.ndim == 2 and not is_table:
-                yield _Candidate(name, True, as_rows(parameter, True), False)
+            use = use_by(model.get_submodule(name.rpartition(".")[0]))
+            yield _Candidate(name, False, as_rows(parameter, False), use)
+            if parameter.ndim == 2 and use == "product":
+                yield _Candidate(name, True, as_rows(parameter, True), use)
 
 
 def match(model: torch.nn.Module, matrices: Sequence[StoredMatrix]) -> Matches:

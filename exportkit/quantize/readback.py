@@ -3,8 +3,8 @@
 That makes the graph its own reference, unless each stored row is first confirmed to be a rounding of the row that it
 replaces. At 8 bits, every value must have its nearest code. Below that, quantizers such as GPTQ pass each column's
 error on to the later ones. Nothing is passed on to the first column, so it must still have its nearest codes, which
-pins the scales and the zeros. What is passed on is made of errors of half a step, so the rest of the row stays within
-about a step of the weight, where a row of another weight lies several steps away.
+pins the scales and the zeros. What is passed on is made of errors of half a step, so the rest stays within a step of
+the weight on average, where the rows of another weight lie several steps away.
 """
 
 from __future__ import annotations
@@ -19,11 +19,13 @@ import torch
 
 from exportkit.errors import InputError
 from exportkit.manifest import QuantizedMatrix
-from exportkit.quantize.stored import Codes, Fit, StoredMatrix, runs
+from exportkit.quantize.stored import Codes, Fit, StoredMatrix, Use, runs
 
 Tensor = torch.Tensor
 Likeness = Literal["rounded", "near", "unlike"]
-MOST_DRIFT = 1.5  # steps. Plain rounding gives 0.29, GPTQ about 0.4, and a row of another weight 5 at 4 bits
+# In steps. Plain rounding gives 0.29, and rows of another weight about 5. GPTQ gives up to 0.55 over a matrix of
+# SmolLM2-135M or pythia-70m, and 1.4 in their worst row.
+_MOST_DRIFT, _MOST_IN_A_ROW = 1.0, 3.0
 _MOST_ERROR = 0.6  # of the weight's norm. Steps so coarse that anything lies within one confirm nothing
 
 
@@ -44,8 +46,18 @@ def as_rows(parameter: Tensor, transposed: bool) -> Tensor:
     return parameter.detach().T if transposed else parameter.detach().flatten(0, -2)
 
 
+def use_by(module: torch.nn.Module) -> Use:
+    return "lookup" if isinstance(module, torch.nn.Embedding) else "product"
+
+
+def close_rows(fit: Fit) -> Tensor:
+    """Which rows may be the weight's. One that has drifted far must at least start right."""
+    return fit.drift <= torch.where(fit.first_nearest, _MOST_IN_A_ROW, _MOST_DRIFT)
+
+
 def likeness(fit: Fit, bits: int) -> Likeness:
-    if not (fit.drift.max() <= MOST_DRIFT and fit.error.sum() <= _MOST_ERROR**2 * fit.energy.sum()):
+    close = close_rows(fit).all() and fit.drift.mean() <= _MOST_DRIFT
+    if not (close and fit.error.sum() <= _MOST_ERROR**2 * fit.energy.sum()):
         return "unlike"
     return "rounded" if (fit.nearest if bits == 8 else fit.first_nearest).all() else "near"
 
@@ -63,7 +75,7 @@ def as_listed(
                     f"The graph holds {part.parameter}, which this model lacks. Pass the one that was exported."
                 )
             count, width = as_rows(parameters[part.parameter], part.transposed).shape
-            stored = matrix.rows if matrix.is_table else part.count
+            stored = matrix.rows if matrix.use == "lookup" else part.count
             if count != stored or not matrix.takes_width(width):
                 raise InputError(f"The graph's {part.parameter} has another shape. Pass the model that was exported.")
             placements.append(Placement(matrix, start, count, part.parameter, part.transposed))
@@ -90,18 +102,18 @@ def misfits(model: torch.nn.Module, placements: Sequence[Placement]) -> list[str
 def install(model: torch.nn.Module, placements: Sequence[Placement]) -> None:
     """Replace the parameters, without writing to tensors that the model may share with the caller's.
 
-    A graph may round a tied weight for its product and not for its lookup, so the two uses are untied.
+    A graph may round a tied weight for its product and not for its lookup, and the two uses are then untied.
     """
     names = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
     owners = defaultdict(list)
     for name, key in names.items():
         path, _, attribute = name.rpartition(".")
         owners[key].append((model.get_submodule(path), attribute))
-    copies: dict[tuple[int, bool], Tensor] = {}
+    copies: dict[tuple[int, Use], Tensor] = {}
     for each, codes in _with_codes(placements):
-        holders, is_table = owners[names[each.parameter]], each.matrix.is_table
-        holders = [pair for pair in holders if isinstance(pair[0], torch.nn.Embedding) == is_table] or holders
-        if (use := (names[each.parameter], is_table)) not in copies:
+        holders = owners[names[each.parameter]]
+        holders = [pair for pair in holders if use_by(pair[0]) == each.matrix.use] or holders
+        if (use := (names[each.parameter], each.matrix.use)) not in copies:
             original = getattr(*holders[0])
             copies[use] = original.detach().clone(memory_format=torch.contiguous_format)
             for module, attribute in holders:

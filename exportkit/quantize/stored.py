@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,7 @@ from torch.nn import functional
 from exportkit.errors import InputError, brief
 
 Tensor = torch.Tensor
+Use = Literal["product", "lookup", "both"]
 _HALF_A_STEP = 0.501
 _PACKED_BITS = (2, 4, 8)
 _SIGNED_ZERO = 8  # added to int4 codes, to read them as unsigned ones
@@ -110,7 +111,7 @@ class StoredMatrix:
     """[outputs, inputs] of a product, or a table, whose leading axes all count as rows. Only `load` reads it."""
 
     name: str
-    is_table: bool
+    use: Use
     rows: int
     width: int | None  # a table's is known only to the block
     bits: int
@@ -168,7 +169,8 @@ def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
     if not readable:
         return None
     rows = codes.shape.numpy()[0] if is_table else setting("N", 0)
-    return StoredMatrix(str(codes.name), is_table, rows, setting("K"), bits, block, codes, scales, zeros)
+    use: Use = "lookup" if is_table else "product"
+    return StoredMatrix(str(codes.name), use, rows, setting("K"), bits, block, codes, scales, zeros)
 
 
 def _own_table(node: ir.Node) -> StoredMatrix | None:
@@ -181,7 +183,7 @@ def _own_table(node: ir.Node) -> StoredMatrix | None:
     if codes is None or scales is None or codes.dtype != ir.DataType.UINT8 or len(codes.shape) < 3:
         return None
     *rows, _, block = codes.shape.numpy()
-    return StoredMatrix(str(data.name), True, math.prod(rows), None, 8, block, codes, scales, None)
+    return StoredMatrix(str(data.name), "lookup", math.prod(rows), None, 8, block, codes, scales, None)
 
 
 def _graph(file: Path) -> ir.Graph:
@@ -193,8 +195,8 @@ def _graph(file: Path) -> ir.Graph:
 
 
 def read_contents(files: Iterable[Path]) -> Contents:
-    """Every use of quantized weights in these graphs, in the order of their nodes."""
-    matrices: dict[tuple[Path, str, bool], StoredMatrix] = {}
+    """The quantized matrices of these graphs, in the order of their nodes."""
+    matrices: dict[tuple[Path, str], StoredMatrix] = {}
     unread: set[str] = set()
     for file in files:
         for node in ir.traversal.RecursiveGraphIterator(_graph(file)):
@@ -204,7 +206,9 @@ def read_contents(files: Iterable[Path]) -> Contents:
             elif node.op_type == "Gather":
                 matrix = _own_table(node)
             if matrix:
-                matrices.setdefault((file, matrix.name, matrix.is_table), matrix)
+                earlier = matrices.setdefault((file, matrix.name), matrix)
+                if earlier.use != matrix.use:
+                    matrices[file, matrix.name] = replace(earlier, use="both", width=earlier.width or matrix.width)
             elif node.op_type.startswith(_OTHER_QUANTIZATION):
                 unread.add(node.op_type)
     return Contents(list(matrices.values()), sorted(unread))
