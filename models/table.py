@@ -7,7 +7,13 @@ from transformers.models.auto import modeling_auto
 
 from models.tiny import types
 
-TARGETS = ("ort", "web", "portable")
+VARIANTS = {  # the options of each column
+    "ort": {},
+    "web": {"target": "web"},
+    "portable": {"target": "portable"},
+    "fp16": {"dtype": "fp16"},
+    "int8": {"quantize": "int8"},
+}
 MARKER = "<!-- `make zoo` writes the rest of this page. -->"
 
 # Listed as causal language models, but they are parts of speech, music or draft models, or permutation models.
@@ -27,19 +33,19 @@ def untried():
     return sorted(name for name in names if not transformers.CONFIG_MAPPING[name].sub_configs)
 
 
-def _row(name, family, by_target):
-    default = by_target["ort"]
+def _row(name, family, by_variant):
+    default = by_variant["ort"]
     fused = "-"
     if "fusions" in default:
         fused = ("partly" if "Standard" in default["reason"] else "yes") if "attention" in default["fusions"] else "no"
     reasons = [default["reason"]]
     reasons += [
-        f"{target}: {each['reason']}"
-        for target, each in by_target.items()
+        f"{variant}: {each['reason']}"
+        for variant, each in by_variant.items()
         if each["verdict"] not in (default["verdict"], "passes")
     ]
     reason = re.sub(r"([|<*])", r"\\\1", " ".join(reasons)).strip()
-    return f"| {name} | {family} | {' | '.join(each['verdict'] for each in by_target.values())} | {fused} | {reason} |"
+    return f"| {name} | {family} | {' | '.join(each['verdict'] for each in by_variant.values())} | {fused} | {reason} |"
 
 
 def write_table(results, seeds, page):
@@ -47,30 +53,31 @@ def write_table(results, seeds, page):
     usable = [name for name, row in rows.items() if row["eager_is_a_reference"] == "yes"]
     hybrids = [name for name in usable if rows[name]["family"] == "hybrid"]
 
-    def passing(names, target):
-        return sum(results[name, target]["verdict"] == "passes" for name in names)
+    def passing(names, variant):
+        return sum(results[name, variant]["verdict"] == "passes" for name in names)
 
     fused = sum("attention" in results[name, "ort"].get("fusions", {}) for name in usable)
     lines = [
         f"transformers {transformers.__version__} has {len(rows)} decoder-only types. For {len(usable)}, eager agrees",
-        f"with itself and can be the reference. Seeds checked: {seeds} on the default target, and 1 on the others.",
+        f"with itself and can be the reference. Seeds checked: {seeds} on `ort`, and 1 on the others.",
+        "fp16 and int8 are on the default target.",
         "",
-        "| target | pass every scenario | of the hybrid and recurrent ones |",
+        "| variant | pass every scenario | of the hybrid and recurrent ones |",
         "| --- | --- | --- |",
         *(
             f"| {t} | {passing(usable, t)} of {len(usable)} | {passing(hybrids, t)} of {len(hybrids)} |"
-            for t in TARGETS
+            for t in VARIANTS
         ),
         "",
         f"{fused} of the {len(usable)} get fused attention on the default target.",
         "",
-        f"| type | family | {' | '.join(TARGETS)} | fused attention | notes |",
-        "| --- " * (len(TARGETS) + 4) + "|",
+        f"| type | family | {' | '.join(VARIANTS)} | fused attention | notes |",
+        "| --- " * (len(VARIANTS) + 4) + "|",
         *(
-            _row(name, row["family"], {target: results[name, target] for target in TARGETS})
+            _row(name, row["family"], {variant: results[name, variant] for variant in VARIANTS})
             for name, row in rows.items()
         ),
-        *(f"| {name} | | {'untried | ' * len(TARGETS)}- | Not in models/types.tsv. |" for name in untried()),
+        *(f"| {name} | | {'untried | ' * len(VARIANTS)}- | Not in models/types.tsv. |" for name in untried()),
     ]
     head = page.read_text(encoding="utf-8").partition(MARKER)[0]
     page.write_text(f"{head}{MARKER}\n\n" + "\n".join(lines) + "\n", encoding="utf-8")

@@ -1,7 +1,7 @@
 """Export and check a tiny model of every decoder type, and write the support table.
 
-    python -m models.zoo                      every type on every target, then docs/models.md
-    python -m models.zoo llama gpt2 -t ort    some of them, and no table
+    python -m models.zoo                             every type in every variant, then docs/models.md
+    python -m models.zoo llama gpt2 --variant ort    some of them, and no table
 
 Results are kept in out/zoo under a hash of the code, so an interrupted run goes on where it stopped.
 """
@@ -25,7 +25,7 @@ import transformers
 
 import exportkit
 from exportkit import building, compat
-from models.table import TARGETS, write_table
+from models.table import VARIANTS, write_table
 from models.tiny import tiny_model, types
 
 ROOT = Path(__file__).parent.parent
@@ -37,12 +37,12 @@ def fingerprint():
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def try_target(model_type, target, seeds):
+def try_variant(model_type, variant, seeds):
     """The verdict on one type. Further seeds check the same export on other tokens."""
     start, model = time.monotonic(), tiny_model(model_type)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            exported = exportkit.export(model, Path(scratch, "out"), target=target)
+            exported = exportkit.export(model, Path(scratch, "out"), **VARIANTS[variant])
         except exportkit.ExportkitError as error:
             return {"verdict": f"exit {error.exit_status}", "reason": " ".join(str(error).split())}
         reports = [exported.report, *(exportkit.check(exported.path, model, seed=seed) for seed in range(1, seeds))]
@@ -59,8 +59,8 @@ def try_target(model_type, target, seeds):
     }
 
 
-def try_type(model_type, targets, seeds):
-    """Tracing is most of the cost and is the same for every target, so they share one trace."""
+def try_type(model_type, variants, seeds):
+    """Tracing is most of the cost and is the same for every variant, so they share one trace."""
     trace, traces = building.trace_for_onnx, []
 
     def trace_once(*arguments):
@@ -68,7 +68,7 @@ def try_type(model_type, targets, seeds):
         return traces[0]
 
     with mock.patch.object(building, "trace_for_onnx", trace_once):
-        return {target: try_target(model_type, target, seeds if target == "ort" else 1) for target in targets}
+        return {variant: try_variant(model_type, variant, seeds if variant == "ort" else 1) for variant in variants}
 
 
 def _start_worker():
@@ -81,17 +81,17 @@ def _start_worker():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*")
-    parser.add_argument("-t", "--target", action="append", choices=TARGETS)
-    parser.add_argument("--seeds", type=int, default=1, help="seeds to check on the default target")
+    parser.add_argument("--variant", action="append", choices=list(VARIANTS))
+    parser.add_argument("--seeds", type=int, default=1, help="seeds to check on the default variant")
     arguments = parser.parse_args()
-    targets = arguments.target or TARGETS
-    store = ROOT / "out" / "zoo" / "-".join([fingerprint(), str(arguments.seeds), *targets])
+    variants = arguments.variant or VARIANTS
+    store = ROOT / "out" / "zoo" / "-".join([fingerprint(), str(arguments.seeds), *variants])
     store.mkdir(parents=True, exist_ok=True)
     files = {name: store / f"{name}.json" for name in arguments.types or types()}
 
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), _start_worker) as pool:
         waiting = {
-            pool.submit(try_type, name, targets, arguments.seeds): name for name in files if not files[name].exists()
+            pool.submit(try_type, name, variants, arguments.seeds): name for name in files if not files[name].exists()
         }
         for done in as_completed(waiting):
             name = waiting[done]
@@ -100,14 +100,16 @@ def main():
                 continue
             files[name].with_suffix(".part").write_text(json.dumps(done.result()), encoding="utf-8")
             files[name].with_suffix(".part").replace(files[name])
-            print(name, *(f"{target}: {each['verdict']}." for target, each in done.result().items()), flush=True)
+            print(name, *(f"{variant}: {each['verdict']}." for variant, each in done.result().items()), flush=True)
 
     if not all(file.exists() for file in files.values()):
         sys.exit(1)
-    if not arguments.types and not arguments.target:
+    if not arguments.types and not arguments.variant:
         found = {name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items()}
         write_table(
-            {(name, t): found[name][t] for name in found for t in targets}, arguments.seeds, ROOT / "docs" / "models.md"
+            {(name, t): found[name][t] for name in found for t in variants},
+            arguments.seeds,
+            ROOT / "docs" / "models.md",
         )
 
 

@@ -8,20 +8,21 @@ import exportkit
 from models import table
 from models.tiny import tiny_config, tiny_model, types
 
-ATTENTION, SCAN, EXPERTS = "attention", "recurrent scan", "loop over chosen experts"
-SPREAD = {
-    "gemma2": {ATTENTION: 3},  # soft cap, mixed windows
-    "gpt_oss": {ATTENTION: 3, EXPERTS: 6},  # sinks
-    "bloom": {ATTENTION: 3},  # ALiBi, and attention of its own
-    "mpt": {},
-    "gptj": {ATTENTION: 3, "rotation": 6},  # partial, interleaved
-    "llama4_text": {ATTENTION: 3, EXPERTS: 6},  # chunked
-    "gemma4_text": {ATTENTION: 2},  # shared keys and values
-    "deepseek_v2": {EXPERTS: 4},  # latent
-    "qwen3_next": {SCAN: 1, ATTENTION: 2},
-    "falcon_h1": {SCAN: 3, ATTENTION: 3},
-    "lfm2": {ATTENTION: 1},
-    "inkling2_text": {},  # torch compares strides while it is traced
+KINDS = ("attention", "rotation", "RMS norm", "residual sum with norm", "packed projections")
+KINDS += ("loop over chosen experts", "recurrent scan")
+SPREAD = {  # how often each kind of fusion applies
+    "gemma2": (3, 6, 13, 6, 6, 0, 0),  # soft cap, mixed windows
+    "gpt_oss": (3, 6, 7, 6, 3, 6, 0),  # sinks
+    "bloom": (3, 0, 0, 0, 0, 0, 0),  # ALiBi, and attention of its own
+    "mpt": (3, 0, 0, 0, 0, 0, 0),  # a stored ALiBi table, which limits the length
+    "gptj": (3, 6, 0, 0, 3, 0, 0),  # partial, interleaved
+    "llama4_text": (3, 0, 11, 6, 6, 6, 0),  # chunked
+    "gemma4_text": (2, 6, 30, 4, 6, 0, 0),  # shared keys and values
+    "deepseek_v2": (0, 0, 13, 6, 6, 4, 0),  # latent
+    "qwen3_next": (2, 4, 12, 6, 6, 6, 1),
+    "falcon_h1": (3, 6, 7, 6, 6, 0, 3),
+    "lfm2": (1, 2, 9, 6, 4, 0, 0),
+    "inkling2_text": (0, 0, 21, 0, 7, 6, 0),  # torch compares strides while it is traced
 }
 
 
@@ -29,7 +30,11 @@ SPREAD = {
 def test_a_family_passes_with_its_fusions(model_type, out):
     result = exportkit.export(tiny_model(model_type), out)
     assert_all_passed(result.report)
-    assert {name: result.fusions.get(name) for name in SPREAD[model_type]} == SPREAD[model_type]
+    assert result.fusions == {kind: count for kind, count in zip(KINDS, SPREAD[model_type], strict=True) if count}
+    nodes = operators(out)
+    assert [nodes[name] for name in ("GroupQueryAttention", "Loop", "LinearAttention")] == [
+        result.fusions.get(kind, 0) for kind in ("attention", "loop over chosen experts", "recurrent scan")
+    ]
 
 
 def test_a_hybrid_with_experts_in_standard_onnx(out):
