@@ -13,10 +13,11 @@ _BY_TOKEN = ("logits", "last_hidden_state")
 
 
 class Binding:
-    """Appends to the growing states of `buffers`, and replaces its fixed-size ones."""
+    """Appends to the growing states of `buffers`. Fixed-size states are made anew at each step."""
 
     def __init__(self, runner: OnnxRunner, buffers: State) -> None:
-        self.runner, self._buffers, self._io = runner, buffers, runner.session.io_binding()
+        self.runner, self._io = runner, runner.session.io_binding()
+        self._buffers = {slot.key: buffers[slot.key] for slot in runner.slots if slot.axis}
         self._fixed = [slot for slot in runner.slots if not slot.axis]
         self._widths = {each.name: each.shape[2] for each in runner.session.get_outputs() if each.name in _BY_TOKEN}
         self._decoded: dict[str, np.ndarray] = {}  # the outputs of one-token steps, which stay bound
@@ -38,17 +39,18 @@ class Binding:
             found[name] = self._bind_output(name, np.empty(shape, np.float32))
         return found
 
-    def run(self, feed: Feed) -> Output:
+    def run(self, feed: Feed, past: State) -> Output:
         batch, length = feed.positions.shape
         for name, array in self.runner.token_inputs(feed).items():
             self._io.bind_cpu_input(name, array)
-        states = {}
+        state = dict(self._buffers)
         for slot in self._fixed:
-            self._io.bind_cpu_input(slot.past, past := self._buffers[slot.key].contiguous().numpy())
-            states[slot.key] = torch.from_numpy(self._bind_output(slot.present, np.empty(past.shape, past.dtype)))
-        arrays = self._decoded if length == 1 and self._decoded else self._token_outputs(batch, length)
+            self._io.bind_cpu_input(slot.past, fixed := past[slot.key].contiguous().numpy())
+            state[slot.key] = torch.from_numpy(self._bind_output(slot.present, np.empty(fixed.shape, fixed.dtype)))
+        arrays, self._decoded = self._decoded, {}  # forgotten first, in case the rebinding is interrupted
+        if length > 1 or not arrays:
+            arrays = self._token_outputs(batch, length)
         self._decoded = arrays if length == 1 else {}
         self.runner.session.run_with_iobinding(self._io)
-        self._buffers |= states
         found = {name: torch.from_numpy(array.copy() if length == 1 else array) for name, array in arrays.items()}
-        return Output(found["logits"], Memory(self._buffers), found.get("last_hidden_state"))
+        return Output(found["logits"], Memory(state), found.get("last_hidden_state"))

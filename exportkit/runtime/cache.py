@@ -1,10 +1,19 @@
-"""The cache of a loaded export. It keeps onnxruntime's buffers, and converts to and from eager caches."""
+"""The cache of a loaded export. It keeps onnxruntime's buffers, and converts to and from eager caches.
+
+Ctrl-C may strike between any two instructions, so the tensors and their length are one immutable value, replaced in
+one assignment. A step writes only beyond that length, and makes new fixed-size states: until the assignment, the old
+contents stay whole. That also lets a failed call put back the contents that it began with. Only a crop and a reorder
+lead to writes inside the length, and during a call they first move off the buffers that it began with.
+"""
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +21,8 @@ import torch
 from transformers import cache_utils
 
 from exportkit import compat
-from exportkit.cache.layout import COUNTERS, State, leaves, state_of, with_history
+from exportkit.cache.layout import State, rebuilt, state_of
+from exportkit.cache.reading import Contents, copied, read_cache
 from exportkit.cache.traceable import TraceableCache
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
@@ -31,71 +41,82 @@ class ExportedCache(cache_utils.Cache):
     def __init__(self, spec: DecoderSpec, config: Any) -> None:
         super().__init__(**({"layers": []} if compat.CACHE_HAS_LAYERS else {}))
         self._spec, self._config = spec, config
-        self._hold({}, 0)
+        self._before_call: Contents | None = None
+        self.reset()
 
-    def _hold(self, buffers: State, length: int) -> None:
-        self._buffers_by_slot, self._length = buffers, length
+    def _hold(self, contents: Contents) -> None:
         self._binding: Binding | None = None
+        self._whole: Contents | None = contents  # None while its rows are being moved
+
+    @property
+    def _contents(self) -> Contents:
+        if self._whole is None:
+            raise InputError("This cache was interrupted while its rows were being reordered. Fill a new one.")
+        return self._whole
 
     @classmethod
     def converted(cls, given: Any, spec: DecoderSpec, config: Any) -> ExportedCache:
         """`given` if it is one of ours, else a copy of an eager cache or of legacy tuples."""
-        if not isinstance(given, cache_utils.Cache | tuple | list) and not hasattr(given, "get_seq_length"):
-            raise InputError(f"A cache must be a transformers Cache or (key, value) pairs, not {type(given).__name__}.")
         if isinstance(given, cls) and given._spec.slots == spec.slots:
             return given
-        made, state = cls(spec, config), given.state if isinstance(given, cls) else state_of(given)
-        if not state and not any(isinstance(leaf, Tensor) and leaf.ndim and leaf.numel() for _, leaf in leaves(given)):
-            return made
-        counts = [int(leaf) for path, leaf in leaves(given) if path[-1] in COUNTERS and path[-1] != "_seen_tokens"]
-        sizes = [state[slot.key].shape[-2] for slot in spec.slots if slot.name == "key" and slot.key in state]
-        length, batch = max([*counts, *sizes], default=0), max(map(len, state.values()), default=1)
-        buffers = {}
-        for slot in spec.slots:
-            tensor = state.pop(slot.key, None)
-            if tensor is not None and slot.axis and counts and tensor.ndim == len(slot.shape) + 1:
-                tensor = with_history(tensor, slot.axis, length)
-            if tensor is None or tensor.shape != slot.sized(batch, length):
-                found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
-                raise InputError(
-                    f"The cache's {slot.name} in layer {slot.layer} {found}, and this model needs "
-                    f"{list(slot.sized(batch, length))}. Pass a cache that this same model filled."
-                )
-            buffers[slot.key] = tensor.detach().to("cpu", getattr(torch, slot.dtype), copy=True)
-        if state:
-            raise InputError(f"The cache holds {next(iter(state))}, which this model lacks. Pass one that it filled.")
-        made._hold(buffers, length)
+        made = cls(spec, config)
+        if not isinstance(given, cls):
+            made._hold(read_cache(given, spec.slots))
+        elif given.rows:
+            made._hold(copied(given._filled(), spec.slots))
         return made
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, the cache is as it was before."""
+        before, outer = self._contents, self._before_call
+        try:
+            self._before_call = outer or before
+            yield
+        except GeneratorExit:  # Ctrl-C struck inside `with` itself, and the cache may have been used since
+            raise
+        except BaseException:
+            self._hold(before)
+            raise
+        finally:
+            self._before_call = outer
 
     @property
     def state(self) -> State:
         """The filled part of each tensor, by `layer.name`."""
-        held = self._buffers_by_slot
+        held, length = self._contents.tensors, self._contents.length
         return {
-            slot.key: held[slot.key].narrow(slot.axis, 0, self._length) if slot.axis else held[slot.key]
+            slot.key: held[slot.key].narrow(slot.axis, 0, length) if slot.axis else held[slot.key]
             for slot in (self._spec.slots if held else ())
         }
 
+    def _filled(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Contents:
+        return replace(self._contents, tensors={key: change(tensor) for key, tensor in self.state.items()})
+
     @property
     def rows(self) -> int | None:
-        return next((len(buffer) for buffer in self._buffers_by_slot.values()), None)
+        return next((len(buffer) for buffer in self._contents.tensors.values()), None)
 
     @property
     def is_croppable(self) -> bool:
         return self._spec.is_plain
 
+    def can_keep(self, length: int) -> bool:
+        """Whether the cache can be cropped to its first `length` tokens."""
+        return length == self._contents.length or (self.is_croppable and length >= self._contents.floor)
+
     def advance(self, runner: Runner, feed: Feed, shared: bool, goal: int) -> Output:
         """Run one step, and keep its state. `goal` is the length that the steps of this call will reach."""
-        total = feed.mask.shape[1]
+        total, floor = feed.mask.shape[1], self._contents.floor
         if not (shared and isinstance(runner, OnnxRunner)) or runner.needs_rows_apart(feed):
-            output = runner.run(feed, Memory(self.state) if self._length else None)
-            self._hold(output.memory.state, total)
+            output = runner.run(feed, Memory(self.state) if self._contents.length else None)
+            self._hold(Contents(output.memory.state, total, floor))
             return output
         if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
             self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))
-            self._binding = Binding(runner, self._buffers_by_slot)
-        output = self._binding.run(feed)
-        self._length = total
+            self._binding = Binding(runner, self._contents.tensors)
+        output = self._binding.run(feed, self._contents.tensors)
+        self._whole = Contents(output.memory.state, total, floor)
         return output
 
     def _grow(self, batch: int, capacity: int) -> None:
@@ -106,20 +127,26 @@ class ExportedCache(cache_utils.Cache):
         block = torch.from_numpy(np.zeros(sum(sizes), np.uint8))
         for slot, part in zip(growing, block.split(sizes), strict=True):
             buffer = part.view(state[slot.key].dtype).view(slot.sized(batch, capacity))
-            buffer.narrow(slot.axis or 0, 0, self._length).copy_(state[slot.key])
+            buffer.narrow(slot.axis or 0, 0, self._contents.length).copy_(state[slot.key])
             state[slot.key] = buffer
-        self._hold(state, self._length)
+        self._hold(replace(self._contents, tensors=state))
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> None:
-        self._hold({key: change(tensor) for key, tensor in self.state.items()}, self._length)
+    def _shares_with_call_start(self) -> bool:
+        before = self._before_call.tensors if self._before_call else {}
+        return any(tensor is before.get(key) for key, tensor in self._contents.tensors.items())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Behind pickle, `torch.save` and `copy.copy`: the filled part, without onnxruntime's binding."""
+        return ExportedCache, (self._spec, self._config), self._filled(torch.clone)
+
+    def __setstate__(self, contents: Contents) -> None:
+        self._hold(contents)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ExportedCache:
-        twin = ExportedCache(self._spec, self._config)
-        twin._hold({key: tensor.clone() for key, tensor in self.state.items()}, self._length)
-        return twin
+        return copy.copy(self)
 
     def __len__(self) -> int:
-        return max(slot.layer for slot in self._spec.slots) + 1 if self._length else 0
+        return max(slot.layer for slot in self._spec.slots) + 1 if self._contents.length else 0
 
     def __getitem__(self, layer: int) -> tuple[Tensor, ...]:
         return self.to_legacy_cache()[layer]
@@ -128,37 +155,47 @@ class ExportedCache(cache_utils.Cache):
         return iter(self.to_legacy_cache())
 
     def __repr__(self) -> str:
-        return f"ExportedCache(rows={self.rows}, length={self._length})"
+        return f"ExportedCache(rows={self.rows}, length={self._contents.length})"
 
     def get_seq_length(self, layer_idx: int | None = 0) -> int:
-        return self._length
+        return self._contents.length
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise InputError("An eager model can't write to an export's cache. Pass it `cache.to_eager()`.")
 
     def reset(self) -> None:
-        self._hold({}, 0)
+        self._hold(Contents({}))
 
     def crop(self, max_length: int) -> None:
         """Keep the first `max_length` tokens, or drop the last ones if it is negative. Zero changes nothing."""
-        length = len(range(self._length)[: int(max_length) or None])
-        if length != self._length and not self.is_croppable:
-            raise InputError(
-                "A recurrent state can't be rewound, so this cache can't be cropped. Keep a deepcopy instead."
-            )
-        self._length = length
+        length = len(range(self._contents.length)[: int(max_length) or None])
+        if not self.can_keep(length):
+            cause = "A recurrent state can't be rewound"
+            if self.is_croppable:
+                cause = (
+                    f"The eager cache that this one came from had only a window of its {self._contents.floor} tokens"
+                )
+            raise InputError(f"{cause}, so this cache can't be cropped to {length}. Keep a deepcopy instead.")
+        if self._before_call and length < self._before_call.length and self._shares_with_call_start():
+            self._binding = None
+        self._whole = replace(self._contents, length=length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if len(beam_idx) != self.rows or self._binding is None:
-            return self._map(lambda tensor: tensor[beam_idx])
-        for tensor in self.state.values():  # in place, which keeps the binding
-            tensor.copy_(tensor[beam_idx])
+        if len(beam_idx) != self.rows or self._binding is None or self._shares_with_call_start():
+            return self.batch_select_indices(beam_idx)
+        contents, state = self._contents, self.state
+        rows = torch.arange(len(beam_idx))[beam_idx]  # raises on a bad index before anything has moved
+        self._whole = None
+        with torch.inference_mode():  # only there may a tensor that was made there be changed
+            for tensor in state.values():  # in place, which keeps the binding
+                tensor.copy_(tensor[rows])
+        self._whole = contents
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._map(lambda tensor: tensor[indices])
+        self._hold(self._filled(lambda tensor: tensor[indices]))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
+        self._hold(self._filled(lambda tensor: tensor.repeat_interleave(repeats, dim=0)))
 
     def to_legacy_cache(self) -> tuple[tuple[Tensor, ...], ...]:
         """Copies of each layer's tensors: (key, value) for attention."""
@@ -173,11 +210,27 @@ class ExportedCache(cache_utils.Cache):
     def write_back(self, given: Any) -> None:
         """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
         dtype = next((each.dtype for each in state_of(given).values()), torch.float32)
-        if type(given) is cache_utils.DynamicCache or (type(given) is TraceableCache and self._spec.is_plain):
-            empty = TraceableCache() if isinstance(given, TraceableCache) else compat.new_cache(self._config)
+        if (empty := self._empty_like(given)) is not None:
             given.__dict__ |= vars(self._filling(empty, dtype))
         elif not isinstance(given, tuple | list):
             warnings.warn(f"This {type(given).__name__} was not extended. Go on with the returned cache.", stacklevel=2)
+
+    def _empty_like(self, given: Any) -> Any:
+        """An empty cache of the same kind, if that can hold the contents."""
+        if type(given) is cache_utils.DynamicCache:
+            return compat.new_cache(self._config)
+        if type(given) is TraceableCache and self._spec.is_plain:
+            return TraceableCache()
+        if type(given) is cache_utils.StaticCache and compat.IS_V5:
+            sizes = [
+                each.max_cache_len for each in given.layers if hasattr(each, "max_cache_len") and not each.is_sliding
+            ]
+            same_rows = all(len(tensor) == self.rows for tensor in state_of(given).values())
+            if same_rows and all(size >= self._contents.length for size in sizes):
+                empty = rebuilt(given, lambda _, leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf)
+                empty.reset()
+                return empty
+        return None
 
     def _filling(self, cache: Any, dtype: torch.dtype) -> Any:
         state = {key: tensor.to(dtype, copy=True) for key, tensor in self.state.items()}
@@ -187,7 +240,7 @@ class ExportedCache(cache_utils.Cache):
                 cache.update(state[slot.key], state[f"{slot.layer}.value"], slot.layer)
             elif name in ("conv", "recurrent"):
                 getattr(cache, f"update_{name}_state")(state[slot.key], slot.layer, int(index.lstrip("_") or 0))
-                cache.layers[slot.layer].cumulative_length_linear.fill_(self._length)
+                cache.layers[slot.layer].cumulative_length_linear.fill_(self._contents.length)
             elif name == "compressed":
                 cache.layers[slot.layer].compressed_states[index.lstrip("_")] = state[slot.key]
         return cache

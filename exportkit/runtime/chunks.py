@@ -6,21 +6,58 @@ import itertools
 
 import torch
 
+from exportkit.errors import InputError
 from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
-from exportkit.spec import ROPE_SWITCH
+from exportkit.spec import ROPE_SWITCH, DecoderSpec
 
 CHUNK = 512  # tokens of a long prompt in one step
 
+# A graph gives logits for every token of a step. Those that nobody asked for may take this share of the size of its
+# weights, or the minimum. A fixed amount would slow down a large model, which reads all its weights at each step.
+_SPARE_LOGITS_SHARE = 1 / 8
+_SPARE_LOGITS_MINIMUM = 16 * 2**20  # bytes
+
+
+def _tokens_within_memory(manifest: Manifest, batch: int) -> int:
+    weights = sum(digest.size for digest in manifest.graph_files.values())
+    spare = max(_SPARE_LOGITS_MINIMUM, int(weights * _SPARE_LOGITS_SHARE))
+    return max(1, spare // (batch * manifest.spec.vocab_size * torch.float32.itemsize))
+
+
+def _why_whole(spec: DecoderSpec, feed: Feed, reached: int | None = None) -> str | None:
+    """Why pieces of a call would not give what the call gives. Each piece has a position of at least `reached`."""
+    if not spec.splits_calls:
+        return "this model's code depends on the size of a call"
+    switch = spec.thresholds.get(ROPE_SWITCH)
+    if switch is None or not feed.passes(switch) or reached == int(feed.positions.max()):
+        return None
+    if spec.refill_at and reached is not None and reached >= switch:  # LongRoPE has one set of long frequencies
+        return None
+    return f"past {switch} tokens, this model's RoPE frequencies follow the last position of a call"
+
 
 def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int) -> list[int]:
-    length = feed.tokens.shape[1]
-    whole = feed.passes(manifest.spec.thresholds.get(ROPE_SWITCH))  # frequencies follow a call's last token
-    whole = whole or not manifest.spec.splits_calls
-    cuts = {0, length, *(() if whole else range(0, length, chunk))}
-    if runner.last_only:  # such a graph gives several tokens' logits only one at a time
-        cuts |= set(range(max(length - keep + 1, 1), length))
+    spec, (batch, length) = manifest.spec, feed.positions.shape
+    if keep and not runner.last_only:
+        chunk = min(chunk, _tokens_within_memory(manifest, batch))
+    cuts = {0, length, *(() if _why_whole(spec, feed) else range(0, length, chunk))}
+    if runner.last_only and keep > 1:  # such a graph gives several tokens' logits only one at a time
+        first = max(length - keep + 1, 1)
+        if reason := _why_whole(spec, feed, int(feed.positions[:, first - 1 :].amax(0).min())):
+            raise InputError(
+                f"A graph with --logits last gives several tokens' logits only one step at a time, and {reason}. "
+                "Ask for the last token's alone, or export with --logits all."
+            )
+        cuts |= set(range(first, length))
+    if isinstance(runner, OnnxRunner) and runner.needs_rows_apart(feed):
+        if reason := _why_whole(spec, feed, int(feed.positions.amax(1).min())):
+            raise InputError(
+                f"A web graph takes several tokens onto a cache only one row at a time, and {reason}. "
+                "Pass the whole sequence without a cache, or export with another --target."
+            )
     return sorted(cuts)
 
 
@@ -28,8 +65,8 @@ def run_in_chunks(
     runner: Runner, manifest: Manifest, feed: Feed, cache: ExportedCache, shared: bool, keep: int, chunk: int = CHUNK
 ) -> tuple[Tensor, Tensor | None]:
     """The logits of the last `keep` tokens, or of all if that is 0, and the hidden state where the graph has it."""
-    total = feed.mask.shape[1]
-    if feed.tokens.shape[1] == 1:
+    length, total = feed.tokens.shape[1], feed.mask.shape[1]
+    if length == 1:
         output = cache.advance(runner, feed, shared, total)
         return output.logits, output.hidden
     logits: list[Tensor] = []
@@ -37,10 +74,14 @@ def run_in_chunks(
     for start, end in itertools.pairwise(_cuts(runner, manifest, feed, keep, chunk)):
         part = feed.part(start, end)
         output = cache.advance(runner, part, shared, total)
+        wanted = end - max(start, length - keep if keep else 0)  # how many of this step's tokens
         if runner.last_only and logits and keep <= 1:
             logits = [torch.where(part.kept.any(1)[:, None, None], output.logits, logits[0])]
-        else:
-            logits.append(output.logits[:, -keep:].clone() if 0 < keep < end - start else output.logits)
+        elif runner.last_only or wanted == end - start:
+            logits.append(output.logits)
+        elif wanted > 0:
+            logits.append(output.logits[:, -wanted:].clone())
         hidden += [] if output.hidden is None else [output.hidden]
+        del output  # or its logits would last through the next step
     joined = logits[0] if len(logits) == 1 else torch.cat(logits, dim=1)
     return joined[:, -keep:], torch.cat(hidden, dim=1) if hidden else None

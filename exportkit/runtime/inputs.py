@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exportkit.errors import InputError
+from exportkit.errors import InputError, brief
 from exportkit.manifest import Manifest
 from exportkit.runtime.runner import Feed, Tensor
 
@@ -15,10 +15,11 @@ _INSTEAD = {
     "output_hidden_states": "With --hidden-states, a call returns `last_hidden_state`.",
     "labels": "Compute the loss from the logits.",
 }
+_SHORTEN = "Shorten the prompt, or lower max_new_tokens."
 
 
 def as_tensor(name: str, given: Any, rank: int) -> Tensor:
-    axes = ["batch", "length", "width"][:rank]
+    axes = ["length"] if rank == 1 else ["batch", "length", "width"][:rank]
     try:
         tensor = torch.as_tensor(given).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -41,7 +42,7 @@ def as_mask(given: Any) -> Tensor:
 def refuse_others(arguments: Mapping[str, Any]) -> None:
     """For arguments of an eager model that no graph has."""
     for name, value in arguments.items():
-        if value is not None and value is not False and name != "cache_position":
+        if value is not None and value is not False:
             raise InputError(f"An exported model takes no `{name}`. {_INSTEAD.get(name, 'Drop the argument.')}")
 
 
@@ -87,10 +88,36 @@ def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: 
         if int(positions.min()) < 0:
             raise InputError(f"position_ids holds {int(positions.min())}. Positions count from 0.")
         feed = Feed(tokens, mask, positions.expand(batch, -1))
-    for limit, reached in ((spec.max_positions, int(feed.positions.max()) + 1), (spec.max_length, past + length)):
-        if limit and reached > limit:
-            raise InputError(
-                f"This model can represent {limit} tokens, and the sequence has reached {reached}. "
-                "Shorten the prompt, or lower max_new_tokens."
-            )
+    if spec.max_positions and (reached := int(feed.positions.max()) + 1) > spec.max_positions:
+        raise InputError(
+            f"This model can represent {spec.max_positions} tokens, and the sequence has reached {reached}. {_SHORTEN}"
+        )
+    if refusal := spec.refusal(batch, length, past + length):
+        raise InputError(f"{refusal} {_SHORTEN}")
     return feed
+
+
+def require_appending(cache_position: object, feed: Feed) -> None:
+    """A graph can put new tokens only at the end of its cache."""
+    places = torch.arange(feed.past, feed.mask.shape[1])
+    if cache_position is not None and not as_tensor("cache_position", cache_position, 1).long().equal(places):
+        raise InputError(
+            f"cache_position must run from {feed.past} to {int(places[-1])}, after the cached tokens. Drop it."
+        )
+
+
+def kept_tokens(logits_to_keep: Any, length: int) -> tuple[int, Tensor | None]:
+    """How many of the last tokens need logits (0 is all), and which of those to return if not all.
+
+    As in transformers, an int counts from the end, and anything else indexes the new tokens.
+    """
+    if logits_to_keep is None or (isinstance(logits_to_keep, int) and logits_to_keep >= 0):
+        return int(logits_to_keep or 0), None
+    try:
+        index = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else torch.as_tensor(logits_to_keep)
+        from_end = torch.arange(-length, 0)[index]
+    except (IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"logits_to_keep must be a count, or indices into the {length} new tokens ({brief(error)})."
+        ) from error
+    return -int(from_end.min()) if from_end.numel() else 1, from_end

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,19 @@ from transformers.utils import ModelOutput
 
 from exportkit import compat
 from exportkit.errors import InputError, brief
-from exportkit.files import read_json
 from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.chunks import run_in_chunks
+from exportkit.runtime.configs import read_config, read_generation_config
 from exportkit.runtime.folder import open_folder
-from exportkit.runtime.inputs import as_mask, checked_feed, checked_tokens, refuse_others
+from exportkit.runtime.inputs import (
+    as_mask,
+    checked_feed,
+    checked_tokens,
+    kept_tokens,
+    refuse_others,
+    require_appending,
+)
 from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import CPU, SessionSettings
 from exportkit.runtime.threads import torch_threads
@@ -35,13 +43,10 @@ class ExportedOutput(ModelOutput):
     last_hidden_state: Any = None
 
 
-def _config(folder: Path) -> Any:
-    """Never custom code: generation needs only the plain fields."""
-    data = read_json(folder / "config.json")
-    try:
-        return transformers.CONFIG_MAPPING[data["model_type"]].from_json_file(folder / "config.json")
-    except Exception:  # a custom type, or one written by another generation of transformers
-        return transformers.PretrainedConfig(**{key: value for key, value in data.items() if type(value) is int})
+_NO_PROMPT = range(0)
+# The part of the sequence that the running generate() was given as its prompt. transformers 5 drops a mask of ones,
+# which alone says whether the prompt holds the cached tokens or follows them.
+_prompt: ContextVar[range] = ContextVar("prompt", default=_NO_PROMPT)
 
 
 class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
@@ -54,10 +59,7 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
     def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings) -> None:
         super().__init__()
         self._manifest = manifest
-        self.config = _config(folder)
-        self.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
-        # The cache is always ours, and these settings are final: transformers 4 would derive them again.
-        self.generation_config.cache_implementation, self.generation_config._from_model_config = None, False
+        self.config, self.generation_config = read_config(folder), read_generation_config(folder)
         self._runner = open_folder(folder, manifest, settings)
         self._shared = manifest.graph.shares_buffer and settings.names == [CPU]
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
@@ -89,7 +91,8 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         """The cache to run on. If the caller gave an eager one, that gets the new contents afterwards."""
         spec = self._manifest.spec
         cache = ExportedCache(spec, self.config) if given is None else ExportedCache.converted(given, spec, self.config)
-        yield cache
+        with cache.all_or_nothing():
+            yield cache
         if given is not None and given is not cache:
             cache.write_back(given)
 
@@ -101,53 +104,76 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         past_key_values: Any = None,
         inputs_embeds: Any = None,
         cache: Any = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        *,
+        cache_position: Tensor | None = None,
+        num_logits_to_keep: int = 0,  # transformers 4.47's name
         **unsupported: Any,
-    ) -> ExportedOutput:
+    ) -> ExportedOutput | tuple[Tensor | ExportedCache, ...]:
         """Without `position_ids`, padding does not count as a position. The cache is extended in place."""
         refuse_others(unsupported)
         tokens = checked_tokens(self._manifest, input_ids, inputs_embeds)
-        with self._held(_given_cache({"cache": cache, "past_key_values": past_key_values})) as held:
+        keep, picked = kept_tokens(num_logits_to_keep or logits_to_keep, tokens.shape[1])
+        given = _given_cache({"cache": cache, "past_key_values": past_key_values})
+        with self._held(given) as held:
             if held.rows not in (None, len(tokens)):
                 raise InputError(
                     f"The cache has {held.rows} rows and the input has {len(tokens)}. Use batch_repeat_interleave."
                 )
             feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
+            require_appending(cache_position, feed)
             if use_cache is False and attention_mask is None and bool((feed.positions.diff() != 1).any()):
                 raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
             with torch_threads(self._torch_threads):
-                logits, hidden = run_in_chunks(self._runner, self._manifest, feed, held, self._shared, logits_to_keep)
-        return ExportedOutput(logits, held, held, hidden)
+                logits, hidden = run_in_chunks(self._runner, self._manifest, feed, held, self._shared, keep)
+            logits = logits if picked is None else logits[:, picked]
+        returned = None if use_cache is False and given is None else held
+        if return_dict is False:
+            return tuple(each for each in (logits, returned, hidden) if each is not None)
+        return ExportedOutput(logits, returned, returned, hidden)
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Any = None, inputs_embeds: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """Feed what the cache has not seen. The mask says how long the sequence is."""
+        """Feed what the cache has not seen."""
         refuse_others({name: kwargs.get(name) for name in ("output_hidden_states", "output_attentions")})
         cache = _given_cache(kwargs)
         past = 0 if cache is None else cache.get_seq_length()
-        first = kwargs.get("is_first_iteration", inputs_embeds is not None and past < inputs_embeds.shape[1])
-        from_embeddings = inputs_embeds is not None and first
-        tokens = inputs_embeds if from_embeddings else input_ids
-        # transformers 5 drops a mask of ones, and says how many tokens are new
-        new = kwargs.get("next_sequence_length") or tokens.shape[1]
-        total = past + new if attention_mask is None else attention_mask.shape[1]
+        prompt = _prompt.get()
+        first = inputs_embeds is not None and past < prompt.start + inputs_embeds.shape[1]
+        tokens = inputs_embeds if first else input_ids
+        total = _total(prompt, past, tokens, attention_mask, None if first else kwargs.get("next_sequence_length"))
         refill = self._manifest.spec.refill_at
-        if cache is not None and refill and past <= refill < total == tokens.shape[1]:
+        if cache is not None and refill and 0 < past <= refill < total:
+            tokens = self._whole_sequence(input_ids, inputs_embeds, prompt, total)
             cache.reset()
             past = 0
         if cache is not None and cache.rows and len(tokens) > cache.rows and len(tokens) % cache.rows == 0:
             cache.batch_repeat_interleave(len(tokens) // cache.rows)
         positions = kwargs.get("position_ids")
         return {
-            "inputs_embeds" if from_embeddings else "input_ids": tokens[:, past - total :],
+            "inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens[:, past - total :],
             "attention_mask": attention_mask,
             "position_ids": positions[:, past - total :] if positions is not None and compat.IS_V5 else None,
             "cache": cache,
-            "logits_to_keep": kwargs.get("logits_to_keep", 0),
+            **{name: kwargs[name] for name in ("logits_to_keep", "num_logits_to_keep") if name in kwargs},
         }
+
+    def _whole_sequence(self, ids: Tensor, embeddings: Tensor | None, prompt: range, total: int) -> Tensor:
+        """Every token so far, to compute the cache again from."""
+        if prompt.start or (embeddings is None and ids.shape[1] != total):
+            raise InputError(
+                f"Past {self._manifest.spec.refill_at} tokens this model computes its cache again, with other RoPE "
+                "frequencies. Pass the whole prompt, cached part included, and no prefill_chunk_size."
+            )
+        if embeddings is None:
+            return ids
+        generated = total - embeddings.shape[1]
+        if not generated:
+            return embeddings
+        return torch.cat([embeddings, self.get_input_embeddings()(ids[:, -generated:])], dim=1)
 
     def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`. A cache may be ours, an eager one, or legacy tuples, under either name."""
@@ -159,9 +185,9 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         if kwargs.get("attention_mask") is not None:
             kwargs["attention_mask"] = as_mask(kwargs["attention_mask"])
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        with self._held(_given_cache(kwargs)) as cache, torch_threads(self._torch_threads):
-            if prompt is not None:
-                _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
+        with self._held(_given_cache(kwargs)) as cache, torch_threads(self._torch_threads), ExitStack() as undo:
+            place = _NO_PROMPT if prompt is None else _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
+            undo.callback(_prompt.reset, _prompt.set(place))
             ours = {compat.CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
             return super().generate(ids, *args, **kwargs | ours)
 
@@ -170,6 +196,12 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
             super()._validate_model_kwargs(arguments)
         except ValueError as error:
             raise InputError(f"{brief(error)}. Drop them.") from error
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> transformers.LogitsProcessorList:
+        try:
+            return super()._get_logits_processor(*args, **kwargs)
+        except ValueError as error:
+            raise InputError(f"{brief(error)} Correct that in the call, or in generation_config.json.") from error
 
 
 def _given_cache(arguments: dict[str, Any]) -> Any:
@@ -180,8 +212,8 @@ def _given_cache(arguments: dict[str, Any]) -> Any:
     return given[0] if given else None
 
 
-def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> None:
-    """A prompt holds the cached tokens and the new ones, or only the new ones if the mask covers both."""
+def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> range:
+    """Where a prompt lies in the sequence. It holds the cached tokens too, unless the mask covers them besides."""
     past, total = cache.get_seq_length(), prompt if mask is None else mask.shape[1]
     if total not in (prompt, past + prompt):
         fits = f"{prompt}, or {past + prompt} if the prompt follows the {past} cached tokens" if past else prompt
@@ -192,4 +224,22 @@ def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> None:
             f"included, or an attention_mask of length {past + prompt}."
         )
     if total == past:  # the last token's logits are not in the cache
-        cache.crop(-1)
+        if past > 1 and cache.can_keep(past - 1):
+            cache.crop(-1)
+        else:
+            cache.reset()
+    return range(total - prompt, total)
+
+
+def _total(prompt: range, past: int, tokens: Tensor, mask: Tensor | None, new: int | None) -> int:
+    """How long the sequence is after a step of generate(), which gives the `tokens` from the prompt's start on."""
+    is_chunk = not prompt or tokens.shape[1] < len(prompt)  # of a prefill, and then it gives only that
+    counted = past + tokens.shape[1] if is_chunk else prompt.start + tokens.shape[1]
+    if mask is None:
+        return past + new if new else counted
+    if prompt.start and not is_chunk and mask.shape[1] == tokens.shape[1]:
+        raise InputError(
+            "Prompt lookup and assisted decoding cut the attention_mask to the prompt's length. "
+            "Pass the whole prompt, cached part included."
+        )
+    return mask.shape[1]

@@ -1,0 +1,92 @@
+"""Read a cache that an eager model filled, as the flat tensors that a graph takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from transformers import cache_utils
+
+from exportkit import compat
+from exportkit.cache.layout import COUNTERS, State, leaves, state_of, with_history
+from exportkit.errors import InputError
+from exportkit.spec import Slot
+
+# In transformers 4 these guess their length from which entries are zero, and some drop old entries uncounted.
+_UNCOUNTED = () if compat.IS_V5 else ("StaticCache", "HybridCache", "SinkCache")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a cache holds. A growing tensor may be longer than `length`."""
+
+    tensors: State
+    length: int = 0
+    floor: int = 0  # no crop may go below this, because a sliding layer had forgotten what came before
+
+
+def _length(given: object, state: State, slots: tuple[Slot, ...]) -> int:
+    """How many tokens a cache has seen: its tensors are longer if it is static, and shorter if it slides."""
+    keys = [slot for slot in slots if slot.name == "key" and slot.key in state]
+    if not keys:
+        return max((int(leaf) for path, leaf in leaves(given) if path[-1] in COUNTERS), default=0)
+    layers = getattr(given, "layers", None) if compat.CACHE_HAS_LAYERS else None
+    if not layers:
+        return max(state[slot.key].shape[-2] for slot in keys)
+    lengths = {int(layers[slot.layer].get_seq_length()) for slot in keys}
+    if len(lengths) > 1:
+        raise InputError(
+            f"The cache's layers hold from {min(lengths)} to {max(lengths)} tokens, as after an interrupted call. "
+            "Fill a new one."
+        )
+    return lengths.pop()
+
+
+def _fitted(tensor: torch.Tensor, axis: int, length: int, layer: object) -> torch.Tensor:
+    """A growing state with one entry for each token."""
+    if hasattr(layer, "max_cache_len") and tensor.shape[axis] > length:
+        return tensor.narrow(axis, 0, length)
+    return with_history(tensor, axis, length) if getattr(layer, "is_sliding", False) else tensor
+
+
+def read_cache(given: object, slots: tuple[Slot, ...]) -> Contents:
+    """A copy of a transformers cache, or of legacy tuples."""
+    if not isinstance(given, cache_utils.Cache | tuple | list) and not hasattr(given, "get_seq_length"):
+        raise InputError(f"A cache must be a transformers Cache or (key, value) pairs, not {type(given).__name__}.")
+    tensors = [leaf for _, leaf in leaves(given) if isinstance(leaf, torch.Tensor) and leaf.ndim and leaf.numel()]
+    if any(kind.__name__ in _UNCOUNTED for kind in type(given).__mro__):
+        if any(tensor.any() for tensor in tensors):
+            raise InputError(
+                f"A {type(given).__name__} of transformers 4 does not record how many tokens it holds. "
+                "Pass a DynamicCache."
+            )
+        return Contents({})
+    state = state_of(given)
+    length = _length(given, state, slots)
+    layers = dict(enumerate(getattr(given, "layers", ())))
+    if not (tensors or state) or (layers and not length):
+        return Contents({})
+    floor = 0
+    for slot in slots:
+        if slot.axis and slot.key in state and state[slot.key].ndim == len(slot.shape) + 1:
+            floor = length if state[slot.key].shape[slot.axis] < length else floor
+            state[slot.key] = _fitted(state[slot.key], slot.axis, length, layers.get(slot.layer))
+    return copied(Contents(state, length, floor), slots)
+
+
+def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
+    """The same contents in the slots' types, if they have the slots' shapes."""
+    state, tensors = dict(contents.tensors), {}
+    batch = max(map(len, state.values()), default=1)
+    for slot in slots:
+        tensor, shape = state.pop(slot.key, None), slot.sized(batch, contents.length)
+        if tensor is None or tensor.shape != shape:
+            found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
+            raise InputError(
+                f"The cache's {slot.name} in layer {slot.layer} {found}, and this model needs {list(shape)}. "
+                "Pass a cache that this same model filled."
+            )
+        tensors[slot.key] = tensor.detach().to("cpu", getattr(torch, slot.dtype), copy=True)
+    if state:
+        raise InputError(f"The cache holds {next(iter(state))}, which this model lacks. Pass one that it filled.")
+    return Contents(tensors, contents.length, contents.floor)
