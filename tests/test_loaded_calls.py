@@ -372,7 +372,7 @@ def test_a_config_that_transformers_rejects_is_named(exported, tmp_path):
         {"num_beams": 0},
         {"temperature": "0.7"},
         {"early_stopping": "often"},
-        {"repetition_penalty": -1.0},
+        {"temperature": -1.0, "do_sample": True},
     ],
     ids=str,
 )

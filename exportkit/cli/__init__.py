@@ -1,9 +1,13 @@
 """The command line. It parses, forwards to the API, and prints."""
 
+import sys
+
 from exportkit.cli.commands import app
-from exportkit.cli.shell import prepare_streams
+from exportkit.cli.shell import prepare_streams, shorten_spinning
 
 
 def main() -> None:
     prepare_streams()
+    if sys.argv[1:2] != ["bench"]:  # which times eager as its users run it
+        shorten_spinning()
     app(prog_name="exportkit")

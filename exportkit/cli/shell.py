@@ -33,6 +33,17 @@ def prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def shorten_spinning() -> None:
+    """Make torch's threads sleep soon when they wait for each other. OpenMP reads this once, as torch is imported.
+
+    By default they spin for milliseconds at the end of each operator. If another process has taken a core, they spin
+    while the thread that they wait for can't run, and an eager model is ten times slower or worse.
+    """
+    if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ["GOMP_SPINCOUNT"] = "1000"  # GNU's OpenMP then still spins for the microseconds between operators
+
+
 class _Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import transformers
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from exportkit.errors import InputError, brief
 from exportkit.files import read_json
 
 # transformers checks few of these when it reads them. The rest would fail inside generate(), or "false" count as true.
-_SETTINGS = {
+_SETTINGS: dict[str, tuple[Any, str]] = {
     "true or false": (bool, "do_sample renormalize_logits remove_invalid_values token_healing"),
     "a whole number from 1": (PositiveInt, "num_beams num_return_sequences max_new_tokens prefill_chunk_size"),
     "a number": (

@@ -201,7 +201,7 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         try:
             return super()._get_logits_processor(*args, **kwargs)
         except ValueError as error:
-            raise InputError(f"{brief(error)} Correct that in the call, or in generation_config.json.") from error
+            raise InputError(f"A setting of the call or of generation_config.json is bad: {brief(error)}") from error
 
 
 def _given_cache(arguments: dict[str, Any]) -> Any:

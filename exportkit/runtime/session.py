@@ -11,10 +11,12 @@ import onnxruntime
 from packaging.version import Version
 
 from exportkit.errors import InputError, brief
+from exportkit.options import GraphOptions
 from exportkit.runtime.edits import GraphEdit, read_graph
 
 CPU = "CPUExecutionProvider"
 _SMALL_MODEL = 2e8  # parameters
+_ORT_TARGET_NEEDS = "1.32"  # every onnxruntime that pyproject.toml admits runs the other targets
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,26 @@ def for_checking(parameters: int) -> SessionSettings:
     return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
 
 
+def _is_older_than(minimum: str) -> bool:
+    return Version(onnxruntime.__version__).release < Version(minimum).release
+
+
 def require_onnxruntime(minimum: str | None) -> None:
-    if minimum and Version(onnxruntime.__version__).release < Version(minimum).release:
+    if minimum and _is_older_than(minimum):
         raise InputError(
             f"This graph needs onnxruntime {minimum} or later, and {onnxruntime.__version__} is installed. "
             "Upgrade it, or export with --target web or --target portable."
+        )
+
+
+def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
+    """Refuse before any work an export that would end by running a graph too new for this onnxruntime."""
+    runs_graph = options.format == "onnx" and (check or options.quantize is not None)  # to measure the KL
+    if runs_graph and options.target == "ort" and _is_older_than(_ORT_TARGET_NEEDS):
+        unchecked = "" if options.quantize else ", --target portable or --no-check"
+        raise InputError(
+            f"Running a graph for the default --target ort needs onnxruntime {_ORT_TARGET_NEEDS} or later, and "
+            f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target web{unchecked}."
         )
 
 
