@@ -119,7 +119,7 @@ class Emitter:
             widened = [self.cast(each, wide) if each and each.dtype == data.dtype else each for each in inputs[first:]]
             result = dtype if op_type in kernels.FIXED_RESULT else wide
             value = self.op(op_type, *inputs[:first], *widened, dtype=result, shape=shape, **attributes)
-            return self.cast(value, dtype or data.dtype)
+            return self.cast(value, dtype or data.dtype or wide)
         (value,) = self.node(op_type, inputs, **attributes)
         return typed(value, dtype or value.dtype, shape)
 
@@ -232,7 +232,8 @@ class Emitter:
         return self.op("Slice", value, *bounds, shape=(*shape[:axis], length, *shape[axis + 1 :]))
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
-        values = [value for value in values if 0 not in dims(value)] or list(values[:1])
+        # torch lets an empty vector stand among tensors of any rank
+        values = [value for value in values if dims(value) != (0,) and dims(value)[axis] != 0] or list(values[:1])
         if len(values) == 1:
             return values[0]
         shape = list(dims(values[0]))
@@ -240,6 +241,12 @@ class Emitter:
         total = sympy.sympify(sum(dims(value)[axis] for value in values))
         shape[axis] = int(total) if total.is_Integer else total
         return self.op("Concat", *values, axis=axis, shape=tuple(shape))
+
+    def empty(self, shape: Dims, dtype: ir.DataType) -> Value:
+        """A tensor with an axis of length 0."""
+        if all(isinstance(size, int) for size in shape):
+            return self.const(np.zeros(shape), dtype)
+        return self.reshape(self.const([], dtype), shape)
 
     def arange(self, count: Any) -> Value:
         return self.op("Range", self.const(0), self.cast(count, INT64), self.const(1), shape=(count,))

@@ -1,67 +1,199 @@
-"""An operator that `lowering.aten` lacks is exported alone by torch.onnx, and spliced in."""
+"""An operator that `lowering.aten` lacks is exported alone by torch.onnx, and spliced in.
+
+That is a second trace, at sample sizes of its own. It stands for the operator only if all that it assumed about those
+sizes follows from what the model's trace assumed, so anything more is refused.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
+import onnxruntime
+import sympy
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from exportkit.errors import ExportError, brief
+from exportkit.lowering import kernels
 from exportkit.lowering.emitter import Emitter, Value
+from exportkit.tracing.program import _ONE_AT_A_TIME
 
 OPSET = 21
+SizeOf = Callable[[Any], Any]  # a traced size as a number, or as a sympy expression in the emitter's symbols
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNKNOWN_SIZE = 7  # the sample of a size that depends on data
+
+
+class _InPython(PythonReferenceAnalysis):
+    """Evaluates a sympy expression on traced sizes."""
+
+    @staticmethod
+    def int_truediv(a: int, b: int) -> float:
+        return a / b
 
 
 class _OneOperator(torch.nn.Module):
-    """A traced size arrives as the length of a vector."""
+    """Takes the call's tensors, then a vector for each symbol in its other arguments: the symbol is its length."""
 
-    def __init__(self, node: torch.fx.Node) -> None:
+    def __init__(self, node: torch.fx.Node, arguments: dict[str, Any]) -> None:
         super().__init__()
-        self.node = node
+        names = [*list(arguments)[: len(node.args)], *node.kwargs]
+        traced = map_arg((*node.args, *node.kwargs.values()), lambda each: each.meta["val"])
+        self.target: Any = node.target
+        self.keywords = list(node.kwargs)
+        self.leaves, self.layout = pytree.tree_flatten([arguments[name] for name in names])
+        self.traced = pytree.tree_leaves(traced)
+        numbers = [each for each in self.traced if isinstance(each, _SYMBOLIC)]
+        symbols = {symbol: each.node.shape_env for each in numbers for symbol in each.node.expr.free_symbols}
+        if not all(symbol.is_integer for symbol in symbols):
+            raise ExportError(f"The model passes {node.target} a float from `.item()`. Pass it the tensor instead.")
+        self.lengths = {each: symbols[each].create_symintnode(each, hint=None) for each in sorted(symbols, key=str)}
+
+    @property
+    def values(self) -> list[Value]:
+        return [each for each in self.leaves if isinstance(each, Value)]
+
+    @property
+    def shapes(self) -> list[tuple[Any, ...]]:
+        """The inputs' shapes in the model's trace."""
+        shapes = [tuple(each.shape) for each in self.traced if isinstance(each, torch.Tensor)]
+        return shapes + [(length,) for length in self.lengths.values()]
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        given = dict(zip(self.node.all_input_nodes, inputs, strict=True))
-        args, kwargs = map_arg(
-            (self.node.args, self.node.kwargs),
-            lambda each: given[each] if isinstance(each.meta["val"], torch.Tensor) else given[each].shape[0],
-        )
-        return self.node.target(*args, **kwargs)  # type: ignore[operator]
+        count = len(inputs) - len(self.lengths)
+        tensors = iter(inputs[:count])
+        lengths = {symbol: vector.shape[0] for symbol, vector in zip(self.lengths, inputs[count:], strict=True)}
+
+        def given(leaf: Any, traced: Any) -> Any:
+            if isinstance(traced, _SYMBOLIC):
+                return sympy_interp(_InPython, lengths, traced.node.expr)
+            return next(tensors) if isinstance(leaf, Value) else leaf
+
+        args = pytree.tree_unflatten(list(map(given, self.leaves, self.traced)), self.layout)
+        positional = len(args) - len(self.keywords)
+        return self.target(*args[:positional], **dict(zip(self.keywords, args[positional:], strict=True)))
 
 
-def _exported(node: torch.fx.Node) -> ir.Graph:
-    inputs, shapes = [], []
-    for each in node.all_input_nodes:
-        traced = each.meta["val"]
-        shape = traced.shape if isinstance(traced, torch.Tensor) else (traced,)
-        hints = [size if isinstance(size, int) else size.node.hint or 2 for size in shape]
-        inputs.append(torch.zeros(hints, dtype=getattr(traced, "dtype", torch.float32)))
-        shapes.append({axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if not isinstance(size, int)})
+def _is_free(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
+def _sample(size: Any) -> int:
+    if not _is_free(size):
+        return int(size)
+    expr, known = size.node.expr, size.node.shape_env.backed_var_to_val
+    return int(expr.xreplace({symbol: known.get(symbol, _UNKNOWN_SIZE) for symbol in expr.free_symbols}))
+
+
+def _assumption(shapes: list[tuple[Any, ...]], program: torch.export.ExportedProgram) -> Any:
+    """Something that `program` assumes about sizes and the model's trace doesn't, in the latter's symbols."""
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    inputs = inputs[len(inputs) - len(shapes) :]
+    pairs = [
+        pair for tensor, shape in zip(inputs, shapes, strict=True) for pair in zip(tensor.shape, shape, strict=True)
+    ]
+    pairs = [(inner, outer) for inner, outer in pairs if _is_free(outer)]
+    if not pairs:
+        return None
+    symbolic = [(inner.node, outer.node.expr) for inner, outer in pairs if isinstance(inner, torch.SymInt)]
+    meanings = {node._expr: outer for node, outer in symbolic if isinstance(node._expr, sympy.Symbol)}
+    assumed = [guard.expr for guard in symbolic[0][0].shape_env.guards] if symbolic else []
+    assumed = [each.xreplace(meanings) for each in assumed]
+    for inner, outer in pairs:
+        size = inner.node.expr.xreplace(meanings) if isinstance(inner, torch.SymInt) else inner
+        assumed.append(sympy.Eq(outer.node.expr, size))
+    model = pairs[0][1].node.shape_env
+    axioms = model.get_axioms()
+    unproved = (each for each in assumed if model._maybe_evaluate_static(each, axioms=axioms) is not sympy.true)
+    # torch asks whether a size is 0 or 1 only to find a shortcut
+    return next((each for each in unproved if not (isinstance(each, sympy.Ne) and each.rhs in (0, 1))), None)
+
+
+def _exported(operator: _OneOperator) -> ir.Model:
+    dtypes = [to_torch_dtype(value.dtype) for value in operator.values]  # type: ignore[arg-type]
+    dtypes += [torch.float32] * len(operator.lengths)
+    shapes = operator.shapes
+    inputs = tuple(
+        torch.zeros([*map(_sample, shape)], dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)
+    )
+    free = tuple({axis: torch.export.Dim.AUTO for axis, size in enumerate(each) if _is_free(size)} for each in shapes)
+    any_size = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
-        program: Any = torch.onnx.export(
-            _OneOperator(node).eval(),
-            tuple(inputs),
-            dynamic_shapes=(tuple(shapes),),
-            opset_version=OPSET,
-            verbose=False,
-        )
+        with _ONE_AT_A_TIME, any_size:  # a sample of 0 or 1 is a size like any other
+            program = torch.export.export(
+                operator.eval(), inputs, dynamic_shapes=(free,) if free else None, strict=False
+            )
+            converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     except Exception as error:
         raise ExportError(
-            f"The model uses {node.target}, which has no ONNX form ({brief(error.__cause__ or error)})."
+            f"The model uses {operator.target}, which has no ONNX form ({brief(error.__cause__ or error)})."
         ) from error
-    return program.model.graph
+    for each in (program, converted.exported_program):
+        if (assumption := _assumption(shapes, each)) is not None:
+            raise ExportError(
+                f"The model uses {operator.target}, whose ONNX form holds only for some sizes ({assumption}). "
+                "Write it with other operators, or try --format pt2."
+            )
+    return converted.model
 
 
-def splice(g: Emitter, node: torch.fx.Node, inputs: list[Any]) -> list[Value]:
-    """The operator's outputs. `inputs` go with the node's input nodes."""
+def _use_stand_ins(graph: ir.Graph, available: kernels.Kernels) -> None:
+    """Put casts around each node whose type has no kernel."""
+
+    def cast(value: Value, dtype: ir.DataType) -> ir.Node:
+        node = ir.node("Cast", [value], {"to": int(dtype)})
+        node.outputs[0].dtype = dtype
+        return node
+
+    for node in list(ir.traversal.RecursiveGraphIterator(graph)):
+        first = kernels.first_operand(node.op_type)
+        data = node.inputs[first] if node.op_type in available else None
+        dtype = data.dtype if data else None
+        if dtype is None or (wide := kernels.computing_type(available, node.op_type, dtype)) == dtype:
+            continue
+        for index, value in enumerate(node.inputs):
+            if index >= first and value and value.dtype == dtype:
+                node.prepend(widening := cast(value, wide))
+                node.replace_input_with(index, widening.outputs[0])
+        if node.op_type not in kernels.FIXED_RESULT:
+            result, narrowing = node.outputs[0], cast(node.outputs[0], dtype)
+            node.append(narrowing)
+            result.replace_all_uses_with(narrowing.outputs[0], replace_graph_outputs=True)
+            narrowing.replace_input_with(0, result)
+            result.dtype = wide
+
+
+def _require_loadable(model: ir.Model, target: object) -> None:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    try:
+        onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), settings, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise ExportError(
+            f"The model uses {target}, whose ONNX form onnxruntime can't load ({brief(error)}). "
+            "Write it with other operators or in another type, or try --format pt2."
+        ) from error
+
+
+def splice(g: Emitter, node: torch.fx.Node, arguments: dict[str, Any], size_of: SizeOf) -> list[Value]:
+    """The operator's outputs. `arguments` are the node's own as values and sizes, in the schema's order."""
+    operator = _OneOperator(node, arguments)
     if "onnx_graph" not in node.meta:
-        node.meta["onnx_graph"] = _exported(node)
+        model = _exported(operator)
+        _use_stand_ins(model.graph, g.kernels)
+        _require_loadable(model, node.target)
+        node.meta["onnx_graph"] = model.graph
     graph = node.meta["onnx_graph"].clone()
     outputs = list(graph.outputs)
     graph.outputs.clear()
-    given = [each if isinstance(each, Value) else g.op("ConstantOfShape", g.size(each)) for each in inputs]
-    outer = dict(zip(graph.inputs, given, strict=True))
+    vectors = [g.op("ConstantOfShape", g.size(size_of(length))) for length in operator.lengths.values()]
+    outer = dict(zip(graph.inputs, operator.values + vectors, strict=True))
     outer |= {value: g.const(value.const_value.numpy(), value.dtype) for value in graph.initializers.values()}
     for inner, value in outer.items():
         inner.replace_all_uses_with(value)

@@ -2,33 +2,56 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
 
 from exportkit.errors import ExportError
+from exportkit.tracing.program import _ONE_AT_A_TIME
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _schema(node: torch.fx.Node) -> Any:
-    return getattr(node.target, "_schema", None)
+def _storages(node: torch.fx.Node) -> list[StorageWeakRef]:
+    """Traced values share a storage just where the real ones do, whether or not an operator's schema says so."""
+    tensors = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+    return [StorageWeakRef(each.untyped_storage()) for each in tensors]
 
 
 def _writes_where_another_reads(graph: torch.fx.Graph) -> bool:
     """Whether an in-place write is seen through anything but its own result."""
     order = {node: index for index, node in enumerate(graph.nodes)}
-    sharing: dict[torch.fx.Node, list[torch.fx.Node]] = {}
+    sharing: dict[StorageWeakRef, list[torch.fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        schema, first = _schema(node), node.args[0] if node.args else None
-        aliases = any(result.alias_info for result in schema.returns) if schema else "getitem" in node.name
-        aliases = (aliases or "dropout" in node.name) and isinstance(first, torch.fx.Node)
-        sharing[node] = sharing[first] if aliases else []  # type: ignore[index]
+        schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable and "detach" not in node.name:
-            readers = [user for other in sharing[node] for user in other.users if "sym_size" not in user.name]
-            outside = not aliases or sharing[node][0].op == "placeholder"
+            written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+            if written != [schema.arguments[0].name] or len(schema.returns) != 1:  # as with `out=`
+                return True
+            aliases = [other for storage in _storages(node.all_input_nodes[0]) for other in sharing[storage]]
+            readers = [user for other in aliases for user in other.users if "sym_size" not in user.name]
+            outside = any(other.op == "placeholder" for other in aliases)
             if outside or any(order[reader] > order[node] for reader in readers):
                 return True
-        sharing[node].append(node)
+        for storage in _storages(node):
+            sharing[storage].append(node)
     return False
+
+
+def _hidden_views(graph: torch.fx.Graph) -> list[torch._ops.OpOverload]:
+    """Operators such as `einsum` that returned a view of a tensor that is written, though their schema has none."""
+    calls = [(node, node.target) for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    written = {storage for node, target in calls if target._schema.is_mutable for storage in _storages(node)}
+    return [
+        target
+        for node, target in calls
+        if target._can_decompose() and not any(each.alias_info for each in target._schema.returns)
+        if any(written.intersection(_storages(node), _storages(each)) for each in node.all_input_nodes)
+    ]
 
 
 def functional(program: Any) -> Any:
@@ -36,7 +59,10 @@ def functional(program: Any) -> Any:
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     if not any(map(_writes_where_another_reads, graphs)):
         return program
-    program = program.run_decompositions({})
+    # torch would keep these whole, and lose the writes that go through them
+    spelled_out = {target: partial(target._op_dk, _COMPOSITE) for graph in graphs for target in _hidden_views(graph)}
+    with _ONE_AT_A_TIME:
+        program = program.run_decompositions(spelled_out)
     if changed := list(program.graph_signature.buffers_to_mutate.values()):
         raise ExportError(f"The model keeps state outside its cache, in {changed[0]}, and a graph can't update that.")
     return program

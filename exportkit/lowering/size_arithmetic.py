@@ -43,7 +43,10 @@ def computed(g: Emitter, expr: sympy.Basic | float) -> ir.Value:
         return g.cast(value, python_type(value.dtype))
     if isinstance(expr, sympy.Piecewise):
         *cases, (otherwise, _) = expr.args
-        return reduce(lambda rest, case: _chosen(g, *map(g.size, case[::-1]), rest), cases[::-1], g.size(otherwise))
+        value = g.size(otherwise)
+        for then, condition in reversed(cases):
+            value = _chosen(g, g.size(condition), g.size(then), value)
+        return value
     return _applied(g, expr, [g.size(part) for part in expr.args])
 
 

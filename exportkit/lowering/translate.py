@@ -17,9 +17,10 @@ from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.lowering import kernels, mutation
 from exportkit.lowering.assertions import Assertions
+from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import Emitter, Value
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.operators import lower_operator
+from exportkit.lowering.operators import constant_of, lower_operator
 from exportkit.lowering.tensors import StreamedTensor
 from exportkit.options import GraphOptions
 from exportkit.tracing import markers
@@ -85,8 +86,8 @@ class _Translator:
 
     def _weight(self, tensor: torch.Tensor) -> Value:
         dtype, read = from_torch_dtype(tensor.dtype), self.skeleton.read
-        if tensor.numel() <= 1 or id(tensor) not in self.names:
-            return self.g.const(read(tensor).cpu().numpy(), dtype)
+        if tensor.numel() <= 1 or id(tensor) not in self.names or tensor.is_complex() or dtype in SHORT_FLOATS:
+            return constant_of(self.g, read(tensor))
         if id(tensor) not in self.weights:
             shape = tuple(tensor.shape)
             streamed = StreamedTensor(lambda: (read(tensor, rows).numpy() for rows in row_chunks(shape)), dtype, shape)
@@ -110,8 +111,10 @@ class _Translator:
             return args[0][args[1]]
         if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             size = self.sizes.of(traced)
-            if isinstance(size, sympy.Symbol) and name.startswith(("item", "_local_scalar")):
-                self.g.symbols[size] = partial(self.g.reshape, args[0], (1,))
+            if isinstance(size, sympy.Basic) and name.startswith(("item", "_local_scalar")):
+                symbol = size.lhs if isinstance(size, sympy.Eq) and size.rhs == 1 else size  # a boolean is `u0 == 1`
+                if isinstance(symbol, sympy.Symbol):
+                    self.g.symbols[symbol] = partial(self.g.reshape, args[0], (1,))
             return size
         if name in _WRAPPERS:
             at = next(index for index, arg in enumerate(args) if isinstance(arg, torch.fx.GraphModule))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from exportkit.lowering.aten.table import Result, translates
-from exportkit.lowering.emitter import BOOL, END, INT64, Emitter, Value, dims
+from exportkit.lowering.aten.table import Result, along_an_axis, translates
+from exportkit.lowering.emitter import BOOL, DOUBLE, END, INT64, Emitter, Value, dims
 
 
 @translates("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as")
-@translates("view_as_complex", "view_as_real")
 def _same(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
     return x  # the caller casts every result to its traced type
 
@@ -33,8 +32,7 @@ def _expand(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
 
 @translates("transpose", "swapaxes")
 def _transpose(g: Emitter, out: Result, x: Value, first: int, second: int) -> Value:
-    rank = len(out.dims) - out.is_complex
-    return g.swap(x, first % rank, second % rank)
+    return g.swap(x, first, second) if out.dims else x
 
 
 @translates("t", "mT")
@@ -60,7 +58,11 @@ def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Any, end: Any, s
 
 @translates("narrow")
 def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Any, length: Any) -> Value:
-    return g.slice(x, axis, start + dims(x)[axis] if isinstance(start, int) and start < 0 else start, length)
+    if isinstance(start, int):
+        return g.slice(x, axis, start + dims(x)[axis] if start < 0 else start, length)
+    first = g.reshape(g.cast(start, INT64), (1,))
+    rest = g.op("Slice", x, first, g.size(END), g.size(axis))  # a negative start counts from the end
+    return g.op("Slice", rest, g.size(0), g.size(length), g.size(axis))
 
 
 @translates("select")
@@ -70,11 +72,18 @@ def _select(g: Emitter, out: Result, x: Value, axis: int, index: Any) -> Value:
     return g.op("Gather", x, g.cast(index, INT64), axis=axis)
 
 
-@translates("split", "split_with_sizes", "chunk", "tensor_split")
+@translates("split", "split_with_sizes", "chunk", "tensor_split.sections")
 def _split(g: Emitter, out: list[Result], x: Value, _: Any, axis: int) -> list[Value]:
     lengths = [part.dims[axis] for part in out]
     starts = itertools.accumulate(lengths, initial=0)
     return [g.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+@translates("tensor_split.indices")
+def _split_at(g: Emitter, out: list[Result], x: Value, places: list[Any], axis: int) -> list[Value]:
+    """The places may go back or past the end, so the parts may overlap."""
+    bounds = itertools.pairwise([None, *places, None])
+    return [_slice(g, part, x, axis, start, end, 1) for part, (start, end) in zip(out, bounds, strict=True)]
 
 
 @translates("unbind")
@@ -96,7 +105,8 @@ def _stack(g: Emitter, out: Result, parts: list[Value], axis: int) -> Value:
 
 @translates("repeat")
 def _repeat(g: Emitter, out: Result, x: Value, counts: list[Any]) -> Value:
-    return g.op("Tile", g.reshape(x, (1,) * (len(counts) - len(dims(x))) + dims(x)), g.sizes(counts))
+    padded = g.reshape(x, (1,) * (len(counts) - len(dims(x))) + dims(x))
+    return g.op("Tile", padded, g.sizes(counts)) if counts else x
 
 
 @translates("repeat_interleave.self_int")
@@ -113,12 +123,19 @@ def _pad(g: Emitter, out: Result, x: Value, amounts: list[Any], mode: str, fill:
 
 @translates("constant_pad_nd")
 def _constant_pad(g: Emitter, out: Result, x: Value, amounts: list[Any], fill: Any) -> Value:
+    if 0 in dims(x):
+        return _filled(g, out, fill)
+    if not amounts:
+        return x
     axes = [-1 - axis for axis in range(len(amounts) // 2)]
     return g.op("Pad", x, g.sizes(amounts[::2] + amounts[1::2]), g.cast(fill, out.dtype), g.const(axes))
 
 
 @translates("flip")
+@along_an_axis
 def _flip(g: Emitter, out: Result, x: Value, axes: list[int]) -> Value:
+    if not axes:
+        return x
     return g.op("Slice", x, *(g.const(each) for each in ([-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))))
 
 
@@ -153,13 +170,19 @@ def _arange_from(g: Emitter, out: Result, start: Any, *_: Any) -> Value:
 
 @translates("arange.start_step")
 def _arange_by(g: Emitter, out: Result, start: Any, end: Any, step: Any, *_: Any) -> Value:
-    return g.math("Add", g.math("Mul", g.arange(out.dims[0]), step, dtype=out.dtype), start)
+    has_fractions = out.dtype.is_floating_point() and DOUBLE in (g.size(start).dtype, g.size(step).dtype)
+    return g.math(
+        "Add", g.math("Mul", g.arange(out.dims[0]), step, dtype=DOUBLE if has_fractions else out.dtype), start
+    )
 
 
 @translates("slice_scatter")
 def _slice_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+    part = g.cast(part, out.dtype)
     if dims(part) == out.dims:
         return part
+    if 0 in dims(part):
+        return x
     bounds = (start or 0, END if end is None else end, 0, step)
     places = g.op("Slice", g.arange(out.dims[axis]), *map(g.size, bounds), shape=(dims(part)[axis],))
     shape = [1] * len(out.dims)
@@ -171,4 +194,5 @@ def _slice_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, st
 def _select_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, index: Any) -> Value:
     shape = list(out.dims)
     shape[axis] = 1
-    return _slice_scatter(g, out, x, g.reshape(part, shape), axis, index, index + 1 or None, 1)
+    places = g.expand(g.cast(index, INT64), shape)
+    return g.op("ScatterElements", x, places, g.reshape(g.cast(part, out.dtype), shape), axis=axis)
