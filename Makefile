@@ -4,10 +4,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
 OLD := 4.47.1 4.57.6
 CORE := tests/test_patches.py tests/test_cache.py tests/test_export.py
+NEW := 3.14
+NEW_PYTHON := .cache/python-$(NEW)/bin/python
+NEW_TESTS := $(CORE) tests/test_released.py $(wildcard tests/test_layer_reuse.py)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-slow test-old test-real lint zoo peers interop bench
+.PHONY: setup demo test test-slow test-old test-new test-real lint zoo peers interop bench
 
 setup: .venv/.installed
 
@@ -36,6 +39,17 @@ test-old: $(OLD:%=.cache/transformers-%/.installed)
 		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.cache/transformers-$$version \
 		$(PYTEST) -p xdist.plugin $(CORE) || exit 1; \
 	done
+
+# The newest Python that the dependencies allow, in an environment of its own. With torch, that takes 6 GB.
+$(NEW_PYTHON):
+	micromamba create --quiet --yes --prefix $(CURDIR)/.cache/python-$(NEW) --channel conda-forge python=$(NEW) pip
+
+.cache/python-$(NEW)/.installed: pyproject.toml constraints.txt | $(NEW_PYTHON)
+	$(NEW_PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[peft]' expecttest pytest pytest-xdist
+	touch $@
+
+test-new: .cache/python-$(NEW)/.installed
+	OMP_NUM_THREADS=1 $(NEW_PYTHON) -m pytest --quiet --numprocesses auto $(NEW_TESTS)
 
 test-real: setup
 	$(BIN)/pytest --quiet -m real

@@ -60,12 +60,11 @@ def require_onnxruntime(minimum: str | None) -> None:
 
 def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
     """Refuse before any work an export that would end by running a graph too new for this onnxruntime."""
-    runs_graph = options.format == "onnx" and (check or options.quantize is not None)  # to measure the KL
+    runs_graph = options.format == "onnx" and (check or options.max_kl is not None)
     if runs_graph and options.target == "ort" and _is_older_than(_ORT_TARGET_NEEDS):
-        unchecked = "" if options.quantize else ", --target portable or --no-check"
         raise InputError(
             f"Running a graph for the default --target ort needs onnxruntime {_ORT_TARGET_NEEDS} or later, and "
-            f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target web{unchecked}."
+            f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target web."
         )
 
 
