@@ -126,8 +126,9 @@ def test_our_own_int4_graph_passes_without_its_manifest(model_type, exported, tm
 def test_the_builders_packed_and_tied_matrices_are_matched(model_type, tied, precision, tmp_path):
     from benchmarks import peers
 
-    # the builder takes any projection as wide as the vocabulary for the head
-    source = save_checkpoint(tiny_model(model_type, tie_word_embeddings=tied, vocab_size=160), tmp_path / "source")
+    # The builder takes any projection as wide as the vocabulary for the head, and leaves out Phi-3's window.
+    model = tiny_model(model_type, tie_word_embeddings=tied, vocab_size=160, sliding_window=None)
+    source = save_checkpoint(model, tmp_path / "source")
     done = run_python(*peers.builder_command(source, tmp_path / "built", precision)[1:])
     assert done.returncode == 0, done.stderr
     assert_all_passed(exportkit.check(tmp_path / "built", source, **QUICK))
