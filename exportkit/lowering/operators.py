@@ -19,7 +19,7 @@ from exportkit.lowering.aten import OPERATORS, Result, promotion
 from exportkit.lowering.aten.complex import COMPLEX_OPERATORS, Complex
 from exportkit.lowering.aten.gates import only_gates
 from exportkit.lowering.aten.table import PROMOTING, as_result, entry
-from exportkit.lowering.emitter import Emitter, Value
+from exportkit.lowering.emitter import FLOAT, Emitter, Value
 from exportkit.lowering.fallback import SizeOf
 from exportkit.lowering.kernels import NoKernel
 
@@ -123,7 +123,7 @@ def _of_real_numbers(
     if name not in _READ_THE_BITS:
         args = promotion.widened(g, args)
         results = [promotion.wide_result(result) for result in results]
-    if name == "sigmoid" and node.users and only_gates(node):
-        return [g.math("Sigmoid", args[0], dtype=results[0].dtype)]
+    if name == "sigmoid" and results[0].dtype == FLOAT and node.users and only_gates(node):
+        return [g.math("Sigmoid", args[0], dtype=FLOAT)]
     values = _translated(g, node, OPERATORS.get(name), results, args)
     return values or fallback.splice(g, node, dict(zip(arguments, args, strict=True)), size_of)

@@ -24,6 +24,10 @@ def matmul(g: Emitter, out: Any, x: Value, y: Value) -> Value:
     shape = out.dims if out else (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-1])
     if left[-1] == 0:
         return g.expand(g.const(0, x.dtype or FLOAT), shape)
+    if x.dtype == DOUBLE:  # onnxruntime 1.18 would fuse a MatMul into a kernel that it has only for fp32
+        rows, columns = "i" * (len(left) > 1), "j" * (len(right) > 1)
+        equation = f"...{rows}k,...k{columns}->...{rows}{columns}"
+        return typed(_einsum(g, Result(shape, DOUBLE), equation, [x, y]), DOUBLE, shape)
     swapped = made_by(y, "Transpose")
     weight = swapped.inputs[0] if swapped else y
     if is_weight(weight) and len(right) == 2:
@@ -102,6 +106,8 @@ def _log_softmax(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value
 
 @translates("silu")
 def _silu(g: Emitter, out: Result, x: Value) -> Value:
+    if out.dtype == DOUBLE:  # onnxruntime 1.18 would fuse the usual form into a kernel that it has only for fp32
+        return g.math("Mul", x, OPERATORS["sigmoid"](g, out, x))
     return g.math("Mul", x, g.math("Sigmoid", x))
 
 
