@@ -50,7 +50,8 @@ def float_matrices(folder):
     return [each.name for each in tensors if each.data_type == 1 and "weight" in each.name and len(each.dims) > 1]
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int4"}, pytest.param({"dtype": "fp16"}, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"dtype": "fp16"}])
 def test_each_spelling_is_rounded_and_the_rest_is_named(options, out):
     model = tiny_model("llama", num_hidden_layers=2)
     names = respelled(model, [*SPELLINGS.values(), lambda x, w: x @ (2 * w).T / 2])
@@ -79,9 +80,14 @@ def test_a_product_that_calibration_misses_is_named(options, storage, out):
     assert f"Kept in {storage}, because calibration saw no product with it: {name}." in notes
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain") / "out"
+    return exportkit.export(tiny_model("llama", num_hidden_layers=1), folder, quantize="int4", check=False)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, pytest.param(torch.inference_mode, marks=pytest.mark.slow)])
-def test_int4_is_the_same_in_any_mode_of_the_caller(mode, tmp_path):
-    plain = exportkit.export(tiny_model("llama", num_hidden_layers=1), tmp_path / "plain", quantize="int4", check=False)
+def test_int4_is_the_same_in_any_mode_of_the_caller(mode, plain, tmp_path):
     with mode():
         model = tiny_model("llama", num_hidden_layers=1)
         inside = exportkit.export(model, tmp_path / "inside", quantize="int4", check=False)

@@ -82,6 +82,7 @@ def test_a_crossed_cache_wire_fails(exported, tmp_path):
     assert (failure.divergence.step, failure.divergence.layer) == ("step 1 (decode)", 1)
 
 
+@pytest.mark.slow
 def test_two_matrices_in_each_others_place_fail(exported, tmp_path):
     model, folder = exported()
     graph = requantized(folder)
@@ -104,6 +105,7 @@ def test_a_graph_of_other_weights_fails(exported, tmp_path):
     assert any("up_proj.weight are close" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_rounded_activations_are_named_with_the_way_out(exported, tmp_path):
     model, folder = exported(target="portable")
     quantize_dynamic(graph_in(folder), path := tmp_path / "dynamic.onnx", op_types_to_quantize=["MatMul"])
@@ -143,6 +145,7 @@ def test_every_rendering_shows_the_users_gates(exported):
         assert "--max-kl 0.125 --tolerance 0.025" in rendering
 
 
+@pytest.mark.slow
 def test_the_gates_decide_and_are_replayed(exported, tmp_path):
     path, tuned = saved(graph_in(exported()[1]), tmp_path), tiny_model("llama")
     tuned.lm_head.weight.data *= 1.02

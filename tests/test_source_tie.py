@@ -107,7 +107,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "fault", [pytest.param(name, marks=[pytest.mark.slow] * bool(index)) for index, name in enumerate(FAULTS)]
 )
