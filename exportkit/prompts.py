@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -10,23 +9,26 @@ from pathlib import Path
 from exportkit.errors import InputError
 
 _FIELDS = ("prompt", "text")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data:  # UTF-16 without a mark
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    """The encoding comes from the first bytes alone, so text that does not bear it out is refused."""
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from error
+        raise InputError(
+            f"{path}, line {line}, is neither UTF-8 nor UTF-16 with a byte order mark. Save the file as UTF-8."
+        ) from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}, holds a NUL character. Remove it, or save the file as UTF-8.")
+    if encoding.endswith(("-le", "-be")) and max(text[:2]) > "\xff" and "\n" not in text[1:]:
+        raise InputError(
+            f"{path}, line 1, holds a NUL character, or is UTF-16 without a byte order mark. Save the file as UTF-8."
+        )
+    return text
 
 
 def _from_json(line: str) -> str | None:

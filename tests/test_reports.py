@@ -74,6 +74,34 @@ def test_prompt_files_read_the_same_however_they_were_saved(encoding, newline, l
     assert read_prompts(tmp_path / "prompts") == ("Café au lait", "{braces} too")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("prompt", ["a", "Hi", "你好", "一二三", "Привет", "$$$ %%%", "😀"])
+def test_short_prompts_in_any_script(encoding, prompt, tmp_path):
+    (tmp_path / "prompts").write_bytes(prompt.encode(encoding))
+    assert read_prompts(tmp_path / "prompts") == (prompt,)
+
+
+@pytest.mark.parametrize("text", ["Hello\nworld", "Hello\nworld\n", "Hello", "Hello!"])
+def test_one_nul_anywhere_never_makes_utf_8_read_as_utf_16(text, tmp_path):
+    for place in range(len(text) + 1):
+        (tmp_path / "prompts").write_bytes(f"{text[:place]}\0{text[place:]}".encode())
+        with pytest.raises(InputError, match="NUL" if place > 1 else "NUL|neither UTF-8"):
+            read_prompts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["你好\n", "一二三\n四五六\n", "Привет мир\n", "A 你好\n"])
+def test_utf_16_without_a_mark_is_read_rightly_or_refused(encoding, text, tmp_path):
+    (tmp_path / "prompts").write_bytes(text.encode(encoding))
+    try:
+        found = read_prompts(tmp_path / "prompts")
+    except InputError as error:
+        assert "as UTF-8" in str(error)
+        assert not text[0].isascii()
+    else:
+        assert found == tuple(text.splitlines())
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [(b"\n\n", "no prompts"), (b'{"text": "a"}\n{"other": 1}', "line 2"), (b"a\ncaf\xe9", "line 2, is neither UTF-8")],
