@@ -1,5 +1,6 @@
 """Nothing is lost, and a damaged folder is never used."""
 
+import errno
 import json
 import os
 import shutil
@@ -139,6 +140,39 @@ def test_force_replaces_only_what_exportkit_wrote(checkpoint, folder, tmp_path, 
     exportkit.export(checkpoint, ours, logits="last", check=False, force=True)
     assert Manifest.read(ours).options.logits == "last"
     assert not (ours / "parity.json").exists()
+
+
+def test_what_a_file_manager_leaves_is_no_reason_to_refuse(folder, tmp_path):
+    exported, empty = copy_of(folder, tmp_path), tmp_path / "empty"
+    empty.mkdir()
+    for name in (".DS_Store", "._config.json", "Thumbs.db", "desktop.ini"):
+        for place in (exported, exported / "onnx", empty):
+            (place / name).write_bytes(b"\0")
+    (exported / "._mine").mkdir()
+    with pytest.raises(InputError, match=r"holds \._mine"), publishing(exported, force=True):
+        pass
+    (exported / "._mine").rmdir()
+    for destination, force in ((exported, True), (empty, False)):
+        with publishing(destination, force) as staging:
+            (staging / "file").write_text("new")
+        assert contents(destination) == {"file": b"new"}
+
+
+def test_only_errors_about_the_destination_are_blamed_on_it(tmp_path, out):
+    with pytest.raises(FileNotFoundError, match="elsewhere"), publishing(out, force=False):
+        (tmp_path / "elsewhere").read_bytes()
+    with pytest.raises(FileExistsError), publishing(out, force=False) as staging:
+        staging.mkdir()
+    for error in (OSError("a library's own"), BrokenPipeError(), OSError(errno.ENOSPC, "full", str(tmp_path / "a"))):
+        with pytest.raises(OSError) as caught, publishing(out, force=False):
+            raise error
+        assert caught.value is error
+    with pytest.raises(InputError, match=r"Can't write .*Read-only"), publishing(out, force=False) as staging:
+        raise OSError(errno.EROFS, "Read-only file system", str(staging / "file"))
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Can't write"), publishing(tmp_path / "file" / "out", force=False):
+        pass
 
 
 def alter(folder):

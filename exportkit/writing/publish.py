@@ -18,7 +18,23 @@ from exportkit.errors import InputError
 from exportkit.manifest import MANIFEST, Manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_FULL = (errno.ENOSPC, errno.EDQUOT)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # only writing raises these
+_REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EIO, errno.ENAMETOOLONG)
+_FILE_MANAGERS = (
+    ".DS_Store",
+    "._*",
+    ".localized",
+    "Icon\r",
+    "Thumbs.db",
+    "ehthumbs.db",
+    "[Dd]esktop.ini",
+    ".directory",
+)
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    """Everything in a folder but what a file manager leaves there on showing it."""
+    return (path for path in folder.rglob("*") if not (path.is_file() and any(map(path.match, _FILE_MANAGERS))))
 
 
 def require_replaceable(destination: Path, force: bool) -> None:
@@ -29,7 +45,7 @@ def require_replaceable(destination: Path, force: bool) -> None:
         return
     if not destination.is_dir():
         raise InputError(f"{destination} is a file. Choose a new folder.")
-    if not any(destination.iterdir()):
+    if not any(_contents(destination)):
         return
     if not (destination / MANIFEST).is_file():
         raise InputError(f"{destination} is not empty, and exportkit did not write it. Choose a new or empty folder.")
@@ -44,7 +60,7 @@ def require_replaceable(destination: Path, force: bool) -> None:
             f"Can't tell which files in {destination} are exportkit's. Remove the folder yourself."
         ) from error
     written |= {parent.as_posix() for name in written for parent in Path(name).parents}
-    present = (path.relative_to(destination).as_posix() for path in destination.rglob("*"))
+    present = (path.relative_to(destination).as_posix() for path in _contents(destination))
     if foreign := sorted(set(present) - written):
         raise InputError(
             f"{destination} holds {foreign[0]}, which exportkit did not write and --force will not remove. "
@@ -103,9 +119,18 @@ def _locked(work: Path, destination: Path) -> Iterator[None]:
                 (work / "lock").unlink()
 
 
+def _is_about(error: OSError, work: Path) -> bool:
+    """Whether the file system refused to hold something under `work`. A failed write names no file."""
+    names = [name for name in (error.filename, error.filename2) if isinstance(name, str | bytes | os.PathLike)]
+    if not names:
+        return error.errno in _FULL
+    return error.errno in (*_FULL, *_REFUSED) and any(Path(os.fsdecode(name)).is_relative_to(work) for name in names)
+
+
 @contextmanager
 def publishing(destination: Path, force: bool) -> Iterator[Path]:
     """Yields an empty folder, which becomes `destination` if the block ends without an error."""
+    unrelated = None
     try:
         destination = destination.resolve()
         require_replaceable(destination, force)
@@ -116,7 +141,11 @@ def publishing(destination: Path, force: bool) -> Iterator[Path]:
                 require_replaceable(destination, force)
                 staging = Path(tempfile.mkdtemp(dir=work), "export")
                 staging.mkdir()
-                yield staging
+                try:
+                    yield staging
+                except OSError as error:
+                    unrelated = None if _is_about(error, work) else error
+                    raise
                 _flush(staging)
                 require_replaceable(destination, force)
                 if not (destination.exists() and _exchange(staging, destination)):
@@ -126,6 +155,8 @@ def publishing(destination: Path, force: bool) -> Iterator[Path]:
             finally:
                 _clear(work, destination)
     except OSError as error:
+        if error is unrelated:
+            raise
         way_out = "Free some space, or choose" if error.errno in _FULL else "Choose"
         raise InputError(
             f"Can't write {destination} ({error.strerror or error}). Nothing was changed. "
