@@ -14,4 +14,4 @@ def case():
     before = state.clone()
     with torch.no_grad():
         traced(model).module()(**inputs)
-    assert torch.equal(state, before)
+    assert torch.equal(state, before), "the state was overwritten"

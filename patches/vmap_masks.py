@@ -22,5 +22,5 @@ class Mask(torch.nn.Module):
 def case():
     example = (torch.ones(2, 3, dtype=torch.bool),)
     program = torch.export.export(Mask(), example, dynamic_shapes=exportkit.dynamic_shapes(example))
-    assert not any(word in program.graph_module.code for word in ("vmap", "flat_apply"))
+    assert not any(word in program.graph_module.code for word in ("vmap", "flat_apply")), "the graph uses vmap"
     assert program.module()(torch.tensor([[False, True]])).tolist() == [[[[False, False], [False, True]]]]

@@ -4,7 +4,9 @@ import copy
 import itertools
 import sys
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -12,12 +14,15 @@ import pytest
 import torch
 import transformers
 from helpers import assert_close, run_python
+from torch._dynamo.exc import UserError
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree
 from transformers import DynamicCache
 
 import exportkit
 from exportkit import compat
 from exportkit.cache.layout import state_of
+from exportkit.patching import engine
 from exportkit.patching.catalog import PATCHES
 from exportkit.patching.engine import holding, unpatched
 from exportkit.patching.patch import Patch, Replace, to
@@ -25,6 +30,21 @@ from models.tiny import tiny_model
 from patches.support import case_of, step_inputs, traced
 
 needs_converter = pytest.mark.skipif(not compat.HAS_MASK_CONVERTER, reason="transformers has dropped it")
+
+WITHOUT_ITS_PATCH = {
+    "module-free-cache": (UserError, r"Constraints violated .*\['input_ids'\]\.size\(\)\[0\]"),
+    "cache-pytree": (UserError, "to non-tensor type .*DynamicCache"),
+    "any-length": (AssertionError, r"Guard failed: attention_mask\.size\(\)\[1\] >= 4"),
+    "sliding-cache": (AssertionError, "Guard failed: .*layers_0_keys.* <= -7"),
+    "linear-cache": (AssertionError, "the state was overwritten"),
+    "legacy-cache-methods": (AttributeError, "DynamicCache.* no attribute '(from_legacy_cache|get_usable_length)'"),
+    "mask-converter": (AssertionError, "Guard failed: padding.*embeddings.* > 0"),
+    "vmap-masks": (AssertionError, "the graph uses vmap"),
+    "rope-switch": (GuardOnDataDependentSymNode, "if seq_len > .*max_seq_len_cached"),
+    "experts": (GuardOnDataDependentSymNode, "for expert_idx in expert_hit"),
+    "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
+    "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
+}
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
@@ -34,7 +54,8 @@ def test_each_case_needs_its_patch_and_passes_with_it(patch):
     case = case_of(patch)
     with exportkit.patched():
         case()
-    with holding([other for other in PATCHES if other is not patch]), pytest.raises(Exception):  # noqa: B017
+    error, message = WITHOUT_ITS_PATCH[patch.name]
+    with holding([other for other in PATCHES if other is not patch]), pytest.raises(error, match=message):
         case()
 
 
@@ -111,6 +132,40 @@ def test_two_threads_inside_at_once(stock):
         assert snapshot() == stock
     thread.join()
     assert still_patched == [True]
+
+
+def test_a_worker_whose_parent_waits_inside_a_patched_block_is_told(out, monkeypatch):
+    monkeypatch.setattr(engine, "_PATIENCE", 0.3)
+    model = tiny_model("llama", num_hidden_layers=1)
+    with ThreadPoolExecutor(1) as pool, exportkit.patched():
+        with pytest.raises(exportkit.ExportError, match=r"Another thread has stayed inside `exportkit\.patched"):
+            pool.submit(exportkit.export, model, out).result(timeout=120)
+        assert DynamicCache in _pytree.SUPPORTED_NODES
+    assert not out.exists()
+
+
+def test_a_thread_waits_for_a_trace_however_long(monkeypatch):
+    monkeypatch.setattr(engine, "_PATIENCE", 0.5)
+    tracing, order = threading.Event(), []
+
+    class Slow(torch.nn.Module):
+        def forward(self, x):
+            tracing.set()
+            time.sleep(1.5)
+            return x + 1
+
+    def stock():
+        assert tracing.wait(120)
+        with unpatched():
+            order.append("stock")
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(stock)
+        with exportkit.patched():
+            torch.export.export(Slow(), (torch.ones(2),))
+            order.append("traced")
+        waiting.result()
+    assert order == ["traced", "stock"]
 
 
 def test_export_works_inside_a_patched_block(out):

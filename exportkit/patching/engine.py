@@ -1,14 +1,31 @@
-"""Applies and undoes patches. They are global, so threads take turns between patched and stock libraries."""
+"""Applies and undoes patches. They are global, so threads take turns between patched and stock libraries.
+
+A thread that is inside exportkit or one of torch's exporters finishes by itself, so others wait for it however long it
+takes. A thread that is anywhere else in a `patched()` block may be waiting for the very thread that waits for it. That
+can't be seen from here, so such time is limited, and then the waiting thread raises.
+"""
 
 from __future__ import annotations
 
+import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from exportkit.errors import ExportError
 from exportkit.patching.catalog import PATCHES
 from exportkit.patching.patch import Patch
+
+_PATIENCE, _TICK = 20.0, 0.1  # seconds
+_EXPORTERS = ("exportkit.", "torch.export.", "torch.onnx.")
+
+
+def _is_exporting(thread: int) -> bool:
+    innermost = sys._current_frames().get(thread)
+    frames = traceback.walk_stack(innermost) if innermost else ()
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(_EXPORTERS) for frame, _ in frames)
 
 
 class _Engine:
@@ -36,7 +53,7 @@ class _Engine:
             self._turn.notify_all()
             if patches is None:
                 return
-            self._turn.wait_for(lambda: all(other == patches for other in self._wanted.values()))
+            self._wait_for_turn(patches)
             self._wanted[threading.get_ident()] = patches
             for edit in (edit for patch in patches if patch.applies for edit in patch.edits):
                 # a nested block reaches modeling files that were imported since the outer one began
@@ -44,6 +61,17 @@ class _Engine:
                     if (id(edit), id(site)) not in self._done:
                         edit.apply(site, self._undo)
                         self._done.add((id(edit), id(site)))
+
+    def _wait_for_turn(self, patches: tuple[Patch, ...]) -> None:
+        stalled = 0.0
+        while others := [thread for thread, wanted in self._wanted.items() if wanted != patches]:
+            if stalled > _PATIENCE:
+                raise ExportError(
+                    f"Another thread has stayed inside `exportkit.patched()` for {_PATIENCE:.0f} s, and this one needs "
+                    "the stock libraries. Leave that block first, or export from the thread that entered it."
+                )
+            if not self._turn.wait(_TICK) and not all(map(_is_exporting, others)):
+                stalled += _TICK
 
 
 holding = _Engine().holding
