@@ -26,6 +26,7 @@ CACHE_LACKS_LEGACY_METHODS = not hasattr(cache_utils.DynamicCache, "get_usable_l
 HAS_MASK_CONVERTER = importlib.util.find_spec("transformers.modeling_attn_mask_utils") is not None
 HAS_MASKING_UTILS = importlib.util.find_spec("transformers.masking_utils") is not None
 IS_V5 = Version(transformers.__version__).major >= 5
+INITIALIZE_UNLOADED = "_initialize_missing_keys"  # the step of transformers 5's loading that runs `_init_weights`
 VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
 
 
@@ -37,6 +38,11 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             continue
     return found
+
+
+def was_loaded(tensor: torch.Tensor) -> bool:
+    """Whether transformers 5 took a parameter or buffer from the checkpoint, or will tie it to one that it took."""
+    return getattr(tensor, "_is_hf_initialized", False)
 
 
 def cache_argument(model: torch.nn.Module) -> str:

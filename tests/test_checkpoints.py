@@ -8,16 +8,17 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import assert_all_passed, assert_close, cli, contents, copy_of, edit_json, tokens
+from helpers import assert_all_passed, assert_close, cli, contents, copy_of, edit_json, save_checkpoint, tokens
 from safetensors.torch import load_file, save_file
 
 import exportkit
 from exportkit import InputError, resources
-from exportkit.loading.source import open_source
-from models.tiny import randomize, tiny_config, tiny_model
+from exportkit.loading.source import CheckpointSource, open_source
+from exportkit.loading.tokenizer import load_tokenizer
+from models.tiny import randomize, save_custom_decoder, tiny_config, tiny_model
 
 IDS = tokens(2, 6)
-WIDE = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}  # enough to stream
+WIDE = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
 
 
 def assert_exports_as(model, source, out, **options):
@@ -37,6 +38,27 @@ def test_sharded_half_precision_streams_and_is_upcast(dtype, tmp_path, out):
     assert not skeleton.model.lm_head.weight.any()
     assert_exports_as(model, tmp_path / "source", out)
     assert "upcast" in json.loads((out / "exportkit.json").read_text())["graph"]["notes"][0]
+
+
+def test_every_matrix_of_the_tests_own_checkpoint_streams(checkpoint):
+    skeleton = open_source(checkpoint).skeleton()
+    matrices = {name: each for name, each in tiny_model("llama").named_parameters() if each.ndim == 2}
+    assert len(skeleton.stored) == len(matrices)
+    for name, matrix in matrices.items():
+        assert not skeleton.model.get_parameter(name).any()
+        assert torch.equal(skeleton.read(skeleton.model.get_parameter(name)), matrix)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
+def test_streaming_writes_what_the_whole_model_gives(options, tmp_path, monkeypatch):
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "source")
+    monkeypatch.setattr(CheckpointSource, "whole", lambda _: pytest.fail("the checkpoint was loaded whole"))
+    streamed, whole = (
+        exportkit.export(source, tmp_path / name, check=False, **options).path / "onnx" / "model.onnx_data"
+        for name, source in (("streamed", tmp_path / "source"), ("whole", model))
+    )
+    assert streamed.read_bytes() == whole.read_bytes()
 
 
 def test_pytorch_model_bin(tmp_path, out):
@@ -178,6 +200,9 @@ BROKEN = {
     "points outside its folder": sharded("../elsewhere.safetensors"),
     "missing weights: model.layers.1.mlp.up_proj.weight": drop_a_weight,
     "holds more than weights": pickled_object,
+    "temperature must be a number": write("generation_config.json", b'{"temperature": "hot"}'),
+    "eos_token_id must be a token id": write("generation_config.json", b'{"eos_token_id": ["</s>"]}'),
+    "generation_config.json is invalid .*max_new_tokens": write("generation_config.json", b'{"max_new_tokens": -1}'),
     "tokenizer_config.json can't be read": write("tokenizer_config.json", b"{"),
     "tokenizer.json can't be read": lambda source: os.truncate(source / "tokenizer.json", 100),
 }
@@ -189,6 +214,37 @@ def test_a_broken_checkpoint_is_bad_input_and_leaves_nothing(message, checkpoint
     with pytest.raises(InputError, match=message):
         exportkit.export(source, out / "deeper")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def with_marks(folder, encoding):
+    for path in folder.glob("*.json"):
+        path.write_bytes(path.read_text(encoding="utf-8").encode(encoding))
+    return folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_in_every_json_file(encoding, checkpoint, tmp_path, out):
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = tiny_model("llama", num_hidden_layers=1)
+    save_checkpoint(model, source := tmp_path / "source", max_shard_size="100kB")
+    edit_json(source / "generation_config.json", temperature="0.5", do_sample=True)
+    (adapted := peft.get_peft_model(model, settings).eval()).save_pretrained(tmp_path / "adapter")
+    before = contents(with_marks(source, encoding))
+    assert_exports_as(adapted, source, out, adapter=with_marks(tmp_path / "adapter", encoding))
+    assert contents(source) == before
+    assert transformers.GenerationConfig.from_pretrained(out).temperature == 0.5
+    expected = transformers.AutoTokenizer.from_pretrained(checkpoint)("Hi").input_ids
+    assert transformers.AutoTokenizer.from_pretrained(out)("Hi").input_ids == expected
+    assert load_tokenizer(with_marks(out, encoding))("Hi").input_ids == expected
+
+
+def test_a_byte_order_mark_beside_custom_code_and_pickled_weights(tmp_path):
+    source = save_custom_decoder(tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    torch.save(weights, source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    model = open_source(with_marks(source, "utf-8-sig"), trust_remote_code=True).eager()
+    torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
 
 
 def test_a_live_model_that_is_no_decoder(out):
@@ -214,6 +270,7 @@ def test_weights_that_the_config_leaves_out_are_named(checkpoint, tmp_path, out)
     configure(num_hidden_layers=1)(source := copy_of(checkpoint, tmp_path))
     (note,) = exportkit.export(source, out, check=False).notes
     assert "does not use 18 of the checkpoint's tensors, such as model.layers.1." in note
+    assert "sets fewer layers than are stored" in note
 
 
 def test_a_live_model_says_whose_tokenizer_it_ships(checkpoint, out):

@@ -15,6 +15,7 @@ from exportkit.files import read_json, require_inside
 from exportkit.manifest import MANIFEST
 from exportkit.options import PathLike, as_path
 
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _GGUF = "is GGUF, which exportkit can't read. Export from the model's original safetensors checkpoint."
@@ -69,8 +70,11 @@ def _shards(index: Path) -> list[str]:
 def _whole(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download the checkpoint again.")
-    with path.open("rb") as file:
-        start = file.read(24)
+    try:
+        with path.open("rb") as file:
+            start = file.read(24)
+    except OSError as error:
+        raise InputError(f"Can't read {path} ({error.strerror}). Check its permissions.") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in {path.parent}.")
     if start.startswith(b"GGUF"):
@@ -118,7 +122,7 @@ def find(model: PathLike, revision: str | None = None, extra: Sequence[str] = ()
     if path.exists():
         if revision:
             raise InputError(f"--revision applies to Hub ids, and {path} is a local path. Drop the option.")
-        if path.is_file() and path.name not in ("config.json", "adapter_config.json"):
+        if path.is_file() and path.name not in ("config.json", ADAPTER_CONFIG):
             raise InputError(
                 f"{path} is one file, and a model is a folder. Pass the folder that holds config.json, with the "
                 f"weights as {_WEIGHTS[0]} or its shards."

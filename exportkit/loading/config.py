@@ -10,8 +10,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from exportkit.errors import InputError, brief
-from exportkit.files import read_json
-from exportkit.loading.checkpoint import Checkpoint
+from exportkit.files import plain_json, read_json
+from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
+from exportkit.loading.quantized import refuse_quantized_config
 
 # Each lies well above the largest published model. docs/cli.md lists them.
 LIMITS = {
@@ -36,7 +37,7 @@ def _numbers(data: dict[str, Any]) -> Iterator[tuple[str, float]]:
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     path = checkpoint.folder / "config.json"
     if not path.is_file():
-        if (checkpoint.folder / "adapter_config.json").is_file():
+        if (checkpoint.folder / ADAPTER_CONFIG).is_file():
             raise InputError(f"{checkpoint.name} is an adapter. Pass its base model, and this as --adapter.")
         if any(checkpoint.folder.glob("*.gguf")) or "gguf" in (checkpoint.hub_id or "").lower():
             raise InputError(f"{checkpoint.name} is GGUF, which exportkit can't read. Export the original checkpoint.")
@@ -46,7 +47,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         for pattern, limit in LIMITS.items():
             if value > limit and re.fullmatch(pattern, name):
                 raise InputError(f"{path} sets {name} to {value:,}, over the limit of {limit:,}. Correct the config.")
-    refuse_quantized(checkpoint.name, data.get("quantization_config"))
+    refuse_quantized_config(checkpoint.name, data)
     model_type = data.get("model_type")
     if not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         if "auto_map" not in data:
@@ -57,19 +58,12 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         if not trust_remote_code:
             raise InputError(f"{checkpoint.name} has its own model code. Read it, then pass --trust-remote-code.")
     try:
-        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        with plain_json(checkpoint.folder) as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise InputError(f"{path} is no valid {model_type} config ({brief(error)}). Correct it.") from error
-
-
-def refuse_quantized(name: str, settings: Any) -> None:
-    if settings:
-        settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
-        method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
-        raise InputError(
-            f"{name} is already quantized, with {getattr(method, 'value', method)}, which exportkit can't read. "
-            "Export the unquantized checkpoint, with --quantize int8 or int4."
-        )
+    config.name_or_path = checkpoint.folder  # where its custom code is
+    return config
 
 
 def auto_class(name: str, config: Any, trust_remote_code: bool) -> Any:

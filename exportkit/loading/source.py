@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-import pickle
+import threading
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,28 @@ from huggingface_hub import try_to_load_from_cache
 
 from exportkit import compat
 from exportkit.errors import InputError, brief
-from exportkit.files import read_json
+from exportkit.files import plain_json
 from exportkit.loading import live
-from exportkit.loading.checkpoint import Checkpoint, find
-from exportkit.loading.config import auto_class, read_config, refuse_quantized
+from exportkit.loading.adapter import find_adapter, refuse_adapter_task, with_adapter
+from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, find
+from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom
+from exportkit.loading.config import auto_class, read_config
+from exportkit.loading.generation import read_generation_config
+from exportkit.loading.placeholders import streamed
+from exportkit.loading.quantized import (
+    find_codes,
+    refuse_quantized_config,
+    refuse_quantized_modules,
+    refuse_quantized_weights,
+)
 from exportkit.loading.tokenizer import has_tokenizer
-from exportkit.loading.weights import Skeleton, placeholders, stored_tensors
+from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
+from exportkit.loading.weights import Skeleton, pickled_headers, stored_tensors
 from exportkit.manifest import Origin
 from exportkit.options import PathLike
 
 ModelLike = PathLike | torch.nn.Module
+_LOADING = threading.Lock()  # from_pretrained swaps functions of torch and transformers while it runs
 
 
 class Source(ABC):
@@ -63,7 +76,11 @@ class LiveSource(Source):
         if not isinstance(inner, transformers.PreTrainedModel):
             raise InputError(f"{self.name} is no transformers model. Pass one from AutoModelForCausalLM.")
         self.config = inner.config
-        refuse_quantized(self.name, getattr(self.config, "quantization_config", None))
+        refuse_quantized_config(self.name, self.config.to_dict())
+        refuse_quantized_modules(self.name, inner)
+        if live.is_adapted(self._model):
+            refuse_adapter_task("This", self._model.active_peft_config.task_type)
+        refuse_other_task("This model", [self.name])
         if self.config.model_type in transformers.CONFIG_MAPPING:
             auto_class(self.name, self.config, False)
         if inner.get_output_embeddings() is None and not inner.can_generate():
@@ -74,6 +91,7 @@ class LiveSource(Source):
         self.tokenizer_folder = _folder_at_hand(inner.name_or_path)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         self._describe({names[parameter.dtype] for parameter in inner.parameters() if parameter.dtype in names})
+        self.notes += _doubts(inner, self.tokenizer_folder)
         if has_tokenizer(self.tokenizer_folder):
             self.notes.append(
                 "The tokenizer is the one saved with the model's checkpoint. If you have changed it, as by adding "
@@ -88,6 +106,22 @@ class LiveSource(Source):
 
     def skeleton(self) -> Skeleton:
         return Skeleton(self.whole())
+
+
+def _doubts(model: transformers.PreTrainedModel, folder: Path | None) -> list[str]:
+    """Signs that a live model was loaded wrongly. It is its owner's, and is exported as it is."""
+    notes = []
+    with _LOADING:
+        buffer = differing_buffer(model)
+    if buffer:
+        notes.append(
+            f"The buffer {buffer} does not hold what the model's __init__ computes, and was exported as it is. "
+            "transformers 5 leaves such buffers of custom code unset. Unless you set it, pass the model's folder."
+        )
+    with suppress(InputError):  # the folder is no longer whole
+        if folder and (evidence := find_codes(stored_tensors(sorted(folder.glob("model*.safetensors"))), model)):
+            notes.append(f"The model's checkpoint is quantized, {evidence}. Unless you decoded it, it is misread.")
+    return notes
 
 
 def _folder_at_hand(name: str) -> Path | None:
@@ -107,10 +141,11 @@ class CheckpointSource(Source):
         self.name = checkpoint.name
         self.config = read_config(checkpoint, trust_remote_code)
         builder = auto_class(self.name, self.config, trust_remote_code)
+        self._refuse_other_task()
         files = checkpoint.weight_files()
         self._stored = stored_tensors(files) if files[0].suffix == ".safetensors" else None
         try:
-            with torch.device("meta"):
+            with _LOADING, torch.device("meta"):
                 outline = builder.from_config(
                     copy.deepcopy(self.config), trust_remote_code=trust_remote_code, attn_implementation="eager"
                 )
@@ -119,6 +154,9 @@ class CheckpointSource(Source):
                 f"{self.name} can't be built from its config.json ({brief(error)}). Correct it."
             ) from error
         self._class, self._model_config = type(outline), outline.config
+        refuse_quantized_weights(self.name, self._stored or pickled_headers(files), outline)
+        # a from_pretrained of the model's own may read more from the folder than its tensors
+        self._loads_itself = any("from_pretrained" in vars(each) for each in self._class.__mro__ if is_custom(each))
         self.parameter_count = sum(parameter.numel() for parameter in outline.parameters())
         if self.parameter_count > (size := sum(path.stat().st_size for path in files)):
             raise InputError(
@@ -126,41 +164,58 @@ class CheckpointSource(Source):
                 f"files hold {size:,} bytes. Download it again, or correct config.json."
             )
         self.generation_config = self._generation_config()
-        self.origin = Origin(checkpoint.name, checkpoint.revision, adapter.name if adapter else None)
+        self.origin = Origin(
+            checkpoint.name, checkpoint.revision, adapter.name if adapter and adapter is not checkpoint else None
+        )
         self.tokenizer_folder = (adapter if adapter and has_tokenizer(adapter.folder) else checkpoint).folder
         names = {"BF16": "bf16", "F16": "fp16"}
         self._describe({names[tensor.dtype] for tensor in (self._stored or {}).values() if tensor.dtype in names})
+        if adapter is checkpoint:
+            self.notes.append("The adapter in the model's own folder was applied, as transformers applies it.")
+
+    def _refuse_other_task(self) -> None:
+        classes = self.config.architectures or []
+        refuse_other_task(self.name, classes)
+        if (self._checkpoint.folder / "modules.json").is_file() and not names_language_model(classes):
+            raise InputError(
+                f"{self.name} is a sentence-transformers model, and exporting it as a language model would drop its "
+                "pooling and its head. exportkit takes causal language models only. Pass one."
+            )
 
     def _generation_config(self) -> Any:
         path = self._checkpoint.folder / "generation_config.json"
+        if path.is_file():
+            return read_generation_config(path)
         try:
-            if path.is_file():
-                return transformers.GenerationConfig.from_dict(read_json(path))
             return transformers.GenerationConfig.from_model_config(self.config)
         except (ValueError, TypeError) as error:
-            raise InputError(f"{path} is invalid ({brief(error)}). Correct it, or remove it.") from error
+            raise InputError(f"{self.name} has invalid generation settings ({brief(error)}). Correct them.") from error
+
+    def _from_pretrained(self, folder: Path | None, state: dict[str, torch.Tensor] | None) -> Any:
+        try:
+            with _LOADING, computing_tensors(self._class):
+                return self._class.from_pretrained(
+                    folder,
+                    config=copy.deepcopy(self._model_config),
+                    state_dict=state,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                    attn_implementation="eager",
+                    weights_only=True,
+                    **{compat.DTYPE_ARGUMENT: torch.float32},
+                )
+        except MemoryError:
+            raise
+        except Exception as error:
+            way_out = "Correct its code, or its weights" if is_custom(self._class) else "Download them again"
+            raise InputError(f"The weights of {self.name} can't be loaded ({brief(error)}). {way_out}.") from error
 
     def _load(self, state: dict[str, torch.Tensor] | None) -> Any:
-        try:
-            model, found = self._class.from_pretrained(
-                self._checkpoint.folder if state is None else None,
-                config=copy.deepcopy(self._model_config),
-                state_dict=state,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                attn_implementation="eager",
-                weights_only=True,
-                **{compat.DTYPE_ARGUMENT: torch.float32},
-            )
-        except pickle.UnpicklingError as error:
-            raise InputError(
-                f"{self.name} has a pytorch_model.bin that is damaged or holds more than weights, and loading the "
-                "rest could run code. Use a safetensors copy."
-            ) from error
-        except (OSError, RuntimeError, ValueError, EOFError, KeyError) as error:
-            raise InputError(
-                f"The weights of {self.name} can't be loaded ({brief(error)}). Download them again."
-            ) from error
+        if state is None:  # transformers would apply an adapter that it finds there, before we do
+            with plain_json(self._checkpoint.folder, without=[ADAPTER_CONFIG]) as folder:
+                model, found = self._from_pretrained(folder, None)
+        else:
+            model, found = self._from_pretrained(None, state)
         for kind, what in (("missing_keys", "missing weights"), ("mismatched_keys", "weights of the wrong shape")):
             if names := sorted(key if isinstance(key, str) else key[0] for key in found[kind]):
                 more = f" and {len(names) - 3} more" if len(names) > 3 else ""
@@ -169,14 +224,16 @@ class CheckpointSource(Source):
                     "random. Pass a whole checkpoint of a causal language model, with its own config.json."
                 )
         if unused := sorted(found["unexpected_keys"]):
-            note = f"The model does not use {len(unused)} of the checkpoint's tensors, such as {unused[0]}."
-            self.notes += [note] * (note not in self.notes)
+            note = account_for(self.name, unused, model, self.config)
+            if note not in self.notes:
+                self.notes.append(note)
         compat.use_eager_code(model)
         return model.requires_grad_(False).eval()
 
     def _adapted(self) -> Any:
-        model = self._load({key: tensor.load() for key, tensor in self._stored.items()} if self._stored else None)
-        return _with_adapter(model, self._adapter) if self._adapter else model
+        stored = None if self._loads_itself else self._stored
+        model = self._load({key: tensor.load() for key, tensor in stored.items()} if stored else None)
+        return with_adapter(model, self._adapter) if self._adapter else model
 
     def eager(self) -> Any:
         return live.unwrapped(self._adapted(), merge=False)
@@ -185,42 +242,10 @@ class CheckpointSource(Source):
         return live.unwrapped(self._adapted(), merge=True)
 
     def skeleton(self) -> Skeleton:
-        if self._stored and not self._adapter:
-            zeros = placeholders(self._stored)
-            small = {key: tensor.load() for key, tensor in self._stored.items() if key not in zeros}
-            model = self._load(zeros | small)
-            stored = {tensor.data_ptr(): self._stored[key] for key, tensor in zeros.items()}
-            if _untouched(model, stored, small):
-                return Skeleton(model, stored)
+        if self._stored and not self._adapter and not self._loads_itself:
+            if skeleton := streamed(self._stored, self._load):
+                return skeleton
         return Skeleton(self.whole())
-
-
-def _untouched(model: torch.nn.Module, stored: dict[int, Any], small: dict[str, torch.Tensor]) -> bool:
-    """Whether loading only renamed tensors. If it stacked, split or copied any, zeros may have spread."""
-    kept = {tensor.data_ptr(): tuple(tensor.shape) for tensor in small.values()}
-    kept |= {address: tensor.shape for address, tensor in stored.items()}
-    return all(
-        kept.get(tensor.data_ptr()) == tuple(tensor.shape) and tensor.is_contiguous()
-        for tensor in model.state_dict().values()
-    )
-
-
-def _with_adapter(model: Any, adapter: Checkpoint) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError("--adapter needs peft. Install it with `pip install peft`.") from error
-    try:
-        adapted = peft.PeftModel.from_pretrained(model, str(adapter.folder))
-        stored = peft.load_peft_weights(str(adapter.folder), device="cpu")
-        needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    except Exception as error:
-        raise InputError(
-            f"{adapter.name} does not fit this model ({brief(error)}). Pass its own base model."
-        ) from error
-    if missing := sorted(set(needed) - set(stored)):
-        raise InputError(f"{adapter.name} has missing weights, such as {missing[0]}. Pass its own base model.")
-    return adapted.eval()
 
 
 def open_source(
@@ -232,7 +257,5 @@ def open_source(
                 "`revision` and `adapter` apply to a Hub id or a folder. Apply them to a live model yourself."
             )
         return LiveSource(model)
-    found = None if adapter is None else find(adapter, extra=["adapter_model.safetensors"])
-    if found and not all(any(found.folder.glob(name)) for name in ("adapter_config.json", "adapter_model.*")):
-        raise InputError(f"{found.name} lacks adapter_config.json or its weights. Pass a folder that peft saved.")
-    return CheckpointSource(find(model, revision, ["*.py"] if trust_remote_code else []), found, trust_remote_code)
+    checkpoint = find(model, revision, ["*.py"] if trust_remote_code else [])
+    return CheckpointSource(checkpoint, find_adapter(adapter, checkpoint), trust_remote_code)

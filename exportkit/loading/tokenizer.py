@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from exportkit.errors import InputError, brief
+from exportkit.files import plain_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
 
@@ -18,10 +19,11 @@ def has_tokenizer(folder: Path | None) -> bool:
 
 def load_tokenizer(folder: Path | None, trust_remote_code: bool = False) -> Any:
     """None where the folder has no tokenizer."""
-    if not has_tokenizer(folder):
+    if folder is None or not has_tokenizer(folder):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+        with plain_json(folder) as plain:
+            return transformers.AutoTokenizer.from_pretrained(str(plain), trust_remote_code=trust_remote_code)
     except Exception as error:
         way_out = "Pass --trust-remote-code." if "trust_remote_code" in str(error) else "Repair or remove its files."
         raise InputError(f"The tokenizer in {folder} can't be loaded ({brief(error)}). {way_out}") from error

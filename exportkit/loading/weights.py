@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from exportkit.errors import InputError, brief
 
-_LARGE = 2**16  # elements
+_LARGE = 2**11  # elements; low, so that the smallest model takes the path of the largest
 _CHUNK = 2**23
-_SPACING = 16
 
 
 def row_chunks(shape: tuple[int, ...]) -> Iterator[slice]:
@@ -25,11 +24,25 @@ def row_chunks(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class Header:
+    """What a weight file says about a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it, or torch for a .bin file
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.startswith(("I", "U", "int", "uint"))
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.dtype.startswith(("F8", "F6_", "F4", "float8", "float4"))
+
+
+@dataclass(frozen=True)
+class StoredTensor(Header):
     file: Path
     key: str
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
 
     @property
     def is_float(self) -> bool:
@@ -37,7 +50,7 @@ class StoredTensor:
 
     @property
     def is_large(self) -> bool:
-        return self.is_float and math.prod(self.shape) >= _LARGE
+        return self.is_float and len(self.shape) > 1 and math.prod(self.shape) >= _LARGE
 
     def read(self, index: tuple[slice, ...]) -> torch.Tensor:
         """A part, in fp32. The file is mapped only meanwhile, so its pages don't pile up in memory."""
@@ -63,23 +76,28 @@ def stored_tensors(files: list[Path]) -> dict[str, StoredTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part = file.get_slice(key)
-                    found[key] = StoredTensor(path, key, tuple(part.get_shape()), part.get_dtype())
+                    found[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), path, key)
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
     return found
 
 
-def placeholders(stored: dict[str, StoredTensor]) -> dict[str, torch.Tensor]:
-    """Zeros in place of each large tensor. They overlap in one buffer that is never written, so they cost no memory.
-
-    Each starts at an address of its own, which identifies it after transformers has renamed it.
-    """
-    large = [tensor for tensor in stored.values() if tensor.is_large]
-    zeros = np.zeros(max((math.prod(tensor.shape) for tensor in large), default=0) + _SPACING * len(large), np.float32)
-    return {
-        tensor.key: torch.from_numpy(zeros[_SPACING * index :][: math.prod(tensor.shape)]).view(tensor.shape)
-        for index, tensor in enumerate(large)
-    }
+def pickled_headers(files: list[Path]) -> dict[str, Header]:
+    found = {}
+    for path in files:
+        try:
+            tensors = dict(torch.load(path, map_location="meta", weights_only=True))
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{path} is damaged or holds more than weights, and loading the rest could run code. "
+                "Use a safetensors copy."
+            ) from error
+        except Exception as error:
+            raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
+        for key, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor):
+                found[key] = Header(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+    return found
 
 
 @dataclass(frozen=True)

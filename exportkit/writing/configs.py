@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from exportkit.files import read_json
+from exportkit.files import plain_bytes, plain_json, read_json
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
 from exportkit.manifest import ONNX_GRAPH, Manifest
@@ -41,9 +41,12 @@ def write_tokenizer(source: Source, folder: Path) -> None:
             if (origin / name).is_file():
                 if name.endswith(".json"):
                     read_json(origin / name)
-                shutil.copyfile(origin / name, folder / name)
+                    (folder / name).write_bytes(plain_bytes(origin / name))
+                else:
+                    shutil.copyfile(origin / name, folder / name)
     else:
-        load_tokenizer(origin, source.trust_remote_code).save_pretrained(folder)
+        with plain_json(origin) as plain:  # saving copies from the files that were loaded
+            load_tokenizer(plain, source.trust_remote_code).save_pretrained(folder)
     data = read_json(settings)
     if (folder / "chat_template.jinja").is_file():  # transformers.js reads the template only from here
         data["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8")
@@ -76,9 +79,8 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None
     tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     tokens = {name: getattr(config, name, None) if token is None else token for name, token in tokens.items()}
     if tokens["pad_token_id"] is None:
-        tokens["pad_token_id"] = (
-            tokens["eos_token_id"][0] if isinstance(tokens["eos_token_id"], list) else tokens["eos_token_id"]
-        )
+        stops = tokens["eos_token_id"]
+        tokens["pad_token_id"] = next(iter(stops), None) if isinstance(stops, list) else stops
     sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
     decoder: dict[str, Any] = {
         "filename": ONNX_GRAPH,
