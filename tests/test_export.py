@@ -154,6 +154,7 @@ def test_custom_code_needs_trust_and_then_exports(tmp_path, out):
     result = exportkit.export(source, out, trust_remote_code=True)
     assert_all_passed(result.report)
     assert result.fusions["attention"] == 3
+    assert json.loads((out / "exportkit.json").read_text())["spec"]["splits_calls"]
     assert "sliding-window" in [each.name for each in result.report.scenarios]
     assert exportkit.load(out).generate(tokens(1, 4), max_new_tokens=3, min_new_tokens=3).shape == (1, 7)
     with pytest.raises(exportkit.InputError, match="--trust-remote-code"):  # the manifest grants no trust

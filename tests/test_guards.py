@@ -6,7 +6,7 @@ import pytest
 import sympy
 import torch
 from helpers import assert_all_passed, assert_close, graph_of, tokens
-from sized import Eager, Graph, Program, logits_after, with_sizes
+from sized import Eager, Graph, Program, logits_after, with_sizes, with_visible
 
 import exportkit
 from exportkit import InputError
@@ -122,6 +122,8 @@ WHOLE_CALLS = {
     "a length as a number": lambda x, b, s, t: x * torch.where(torch.full((), s) > 600, 2, 1),
     "a largest index": lambda x, b, s, t: x * (1 + (torch.arange(t).max() > 600)),
     "an index into the call": lambda x, b, s, t: x * (1 + (torch.arange(s) > 600))[:, None],
+    "a running sum": lambda x, b, s, t: x * (1 + (torch.ones_like(x).cumsum(1) > 600)),
+    "a shift": lambda x, b, s, t: x + torch.nn.functional.pad(x, (0, 0, 600, 0))[:, :s],
 }
 
 
@@ -132,6 +134,13 @@ def test_a_model_that_looks_at_the_whole_call_is_never_run_in_chunks(name, out):
     model = with_sizes(llama(), 0, WHOLE_CALLS[name])
     lm = exportkit.load(exportkit.export(model, out, check=False).path)
     ids = tokens(1, 700)
+    assert_close(lm(ids).logits, model(ids, torch.ones_like(ids)).logits)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"format": "pt2"}, marks=slow)], ids=str)
+def test_a_mask_that_looks_ahead_is_never_run_in_chunks(options, out):
+    model = with_visible(llama(), lambda query, key, is_real: ((key <= query) | (key == query + 600)) & is_real)
+    lm, ids = exportkit.load(exportkit.export(model, out, check=False, **options).path), tokens(1, 700)
     assert_close(lm(ids).logits, model(ids, torch.ones_like(ids)).logits)
 
 

@@ -1,6 +1,7 @@
 """Each pass on small graphs: one that it must rewrite, and near misses that it must leave. Either way, results stay."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from exportkit.loading.weights import Skeleton
 from exportkit.lowering import pipeline
 from exportkit.lowering.emitter import BOOL, FLOAT, INT64, OURS, dims, typed
 from exportkit.lowering.graph import Graph, extracted
-from exportkit.lowering.passes.attention import fuse_attention
+from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
@@ -265,6 +266,15 @@ def test_fuse_attention(case):
 def test_fuse_attention_leaves_weights_that_are_changed():
     graph = rewritten(lambda s: attention(s, weights=s.Sqrt), fuse_attention)
     assert list(graph.unfused) == ["its attention weights do more than multiply the values"]
+
+
+@pytest.mark.parametrize(("visible", "allowed"), [(causal, True), (ahead_when_far, False)])
+def test_allow_parts_if_causal(visible, allowed):
+    def draw(s):
+        s.graph.splits_if_causal, s.graph.spec = True, dataclasses.replace(s.graph.spec, splits_calls=False)
+        return attention(s, visible)
+
+    assert rewritten(draw, allow_parts_if_causal).spec.splits_calls == allowed
 
 
 def rotating_attention(s, key_table=doubled):

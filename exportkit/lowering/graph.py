@@ -33,6 +33,7 @@ class Graph:
     output_names: list[str] = field(default_factory=list)
     facts: GraphFacts = field(default_factory=GraphFacts)
     unfused: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # layers, by reason
+    splits_if_causal: bool = False  # only the masks of its own code stand against running a call in parts
 
     @classmethod
     def empty(cls, spec: DecoderSpec, options: GraphOptions, skeleton: Skeleton) -> Graph:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.passes.attention import fuse_attention
+from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention
 from exportkit.lowering.passes.attention_inputs import rotate_in_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
@@ -16,11 +16,12 @@ from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
 
 Pass = Callable[[Graph], None]
 
+_COMMON = (allow_parts_if_causal, loop_over_experts)
 _FUSIONS = (fuse_norms, fuse_rotations, fuse_attention, cancel_layouts, fuse_residuals)
 STRUCTURE: dict[str, tuple[Pass, ...]] = {
-    "ort": (loop_over_experts, fuse_scans, *_FUSIONS, rotate_in_attention),
-    "web": (loop_over_experts, spell_out_scans, *_FUSIONS),
-    "portable": (loop_over_experts, spell_out_scans),
+    "ort": (*_COMMON, fuse_scans, *_FUSIONS, rotate_in_attention),
+    "web": (*_COMMON, spell_out_scans, *_FUSIONS),
+    "portable": (*_COMMON, spell_out_scans),
 }
 
 

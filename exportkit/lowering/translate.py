@@ -27,6 +27,7 @@ from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
 from exportkit.tracing.sizes import B, S, T
 from exportkit.tracing.solver import as_expression
+from exportkit.tracing.splitting import Parts
 
 Node = torch.fx.Node
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -40,6 +41,7 @@ class _Translator:
         trace.program = mutation.functional(trace.program)
         self.trace, self.skeleton, self.sizes = trace, skeleton, trace.sizes()
         self.graph = Graph.empty(trace.spec, options, skeleton)
+        self.graph.splits_if_causal = trace.parts is Parts.IF_CAUSAL
         self.g: Emitter = self.graph.g
         self.g.kernels = kernels.OLDEST if options.target == "portable" else kernels.RECENT
         model = skeleton.model

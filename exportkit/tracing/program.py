@@ -22,7 +22,7 @@ from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admi
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.own_code import MarkingOwnCode
 from exportkit.tracing.sizes import Sizes
-from exportkit.tracing.splitting import treats_calls_as_wholes
+from exportkit.tracing.splitting import Parts, own_code_allows_parts
 from exportkit.tracing.twins import Twin, find_twins, standing_in
 
 _ONE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
@@ -35,6 +35,7 @@ class Trace:
     slots: tuple[Slot, ...]  # the states that the program takes: all but the twins'
     twins: dict[str, Twin] = field(default_factory=dict)
     branches: list[Branch] = field(default_factory=list)
+    parts: Parts = Parts.NEVER
 
     @property
     def inputs(self) -> list[Any]:
@@ -125,7 +126,8 @@ def _guarded(trace: Trace, model: torch.nn.Module, found: Probe) -> Trace:
     guards = establish_guards(
         trace.branches, lambda corner: _each_layer_once(model, found, GraphOptions(), corner).branches
     )
-    splits = admit_parts(guards) and not treats_calls_as_wholes(trace.program, trace.sizes())
+    trace.parts = own_code_allows_parts(trace.program, trace.sizes()) if admit_parts(guards) else Parts.NEVER
+    splits = trace.parts is Parts.ALLOWED
     trace.spec = replace(trace.spec, guards=guards, max_length=longest_total(guards), splits_calls=splits)
     return trace
 

@@ -1,16 +1,19 @@
 """Find out whether a model's own code treats a call as a whole, so that it must not run in chunks or a row at a time.
 
 Running a prompt in parts is right if each token's result depends on the tokens up to it, and not on where the call
-starts or ends. Own code can break that in two ways: it sums up the call, as `position_ids.max()` does, or it uses a
-length as a number, as `torch.where(torch.tensor(length) > 600, ...)` does. One use of lengths is harmless, and masks
-are made of it: `arange(new) + past` is a token's place in the sequence. So each tensor of indices is followed with its
-offset from such places, and it may meet other tensors only once that offset has cancelled.
+starts or ends. Own code can break that in three ways. It sums up the call, as `position_ids.max()` does. It works along
+the new tokens or the rows, as a running sum or a shift does. Or it uses a length as a number, as in
+`torch.where(torch.tensor(length) > 600, ...)`. One use of lengths is harmless, and masks are made of it:
+`arange(new) + past` is a token's place in the sequence. So each tensor of indices is followed with its offset from such
+places, and it may meet other tensors only once that offset has cancelled. A mask of its own must also be causal, which
+is proved later, on the ONNX graph.
 
-The libraries' code does neither, but at a RoPE switch, which the spec names as a threshold.
+The libraries' code does none of this, but at a RoPE switch, which the spec names as a threshold.
 """
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import sympy
@@ -27,6 +30,16 @@ _FACTORIES = {"zeros", "ones", "empty", "new_zeros", "new_ones", "new_empty", "z
 _FILLS = {"full": 1, "new_full": 2}  # the argument that is a number, not a shape
 _DIFFERENCES = {"sub", "eq", "ne", "lt", "le", "gt", "ge"}
 _CALL = {B, S, T}
+_NAME_AXES_ONLY = {"transpose", "permute", "flatten", "unflatten", "unsqueeze", "squeeze"}
+_NAME_AXES_ONLY |= {"stack", "cat", "repeat_interleave"}
+
+
+class Parts(enum.Enum):
+    """Whether a call may run in parts."""
+
+    ALLOWED = enum.auto()
+    IF_CAUSAL = enum.auto()
+    NEVER = enum.auto()
 
 
 class _WholeCall(Exception):
@@ -50,10 +63,12 @@ class _Offsets:
             return 0
         return size.as_coeff_Add()[1] if isinstance(size, sympy.Expr) else sympy.Dummy()
 
-    def _axes(self, node: Any) -> set[sympy.Symbol]:
+    def _shapes(self, node: Any) -> list[list[Any]]:
         tensors = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
-        sizes = [sympy.sympify(self._sizes.of(size)) for tensor in tensors for size in tensor.shape]
-        return {symbol for size in sizes for symbol in size.free_symbols}
+        return [[sympy.sympify(self._sizes.of(size)) for size in tensor.shape] for tensor in tensors]
+
+    def _axes(self, node: Any) -> set[sympy.Symbol]:
+        return {symbol for shape in self._shapes(node) for size in shape for symbol in size.free_symbols}
 
     def _sums_up(self, node: torch.fx.Node) -> bool:
         before, after = set().union(*map(self._axes, node.all_input_nodes)), self._axes(node)
@@ -61,11 +76,30 @@ class _Offsets:
             return False  # a selection of tokens, as for an expert
         return (B in before and B not in after) or (bool(before & {S, T}) and not after & {S, T})
 
+    def _works_along_the_call(self, node: Any, name: str) -> bool:
+        """Whether one new token's or row's result may come from another's."""
+        for shape in self._shapes(node):
+            of_call = [size for size in shape if size.free_symbols & {B, S} and T not in size.free_symbols]
+            is_shifted = any(size.as_coeff_Mul()[1] not in (B, S, B * S) for size in of_call)
+            if is_shifted or sum(S in size.free_symbols for size in of_call) > 1:
+                return True
+        source = (
+            next(iter(self._shapes(node.args[0])), []) if node.args and isinstance(node.args[0], torch.fx.Node) else []
+        )
+        given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+        axes = [-1] if name.startswith("conv") else tree_leaves(given.get("dim", given.get("dims", [])))
+        if name in _NAME_AXES_ONLY or not source or (name in ("slice", "narrow") and self._shapes(node) == [source]):
+            return False
+        return any(axis is not None and source[axis].free_symbols in ({B}, {S}, {B, S}) for axis in axes)
+
+    def makes_mask(self, node: torch.fx.Node) -> bool:
+        return any(S in shape and T in shape for shape in self._shapes(node))
+
     def follow(self, node: torch.fx.Node, name: str) -> None:
         offsets = [self._offset(each) for each in tree_leaves((node.args, node.kwargs))]
         if name in _FACTORIES or (name in _FILLS and self._offset(node.args[_FILLS[name]]) == 0):
             return
-        if self._sums_up(node):
+        if self._sums_up(node) or self._works_along_the_call(node, name):
             raise _WholeCall
         if name == "arange":
             start = self._offset(node.args[0]) if len(node.args) > 1 else 0
@@ -83,16 +117,16 @@ class _Offsets:
             raise _WholeCall
 
 
-def treats_calls_as_wholes(program: Any, sizes: Sizes) -> bool:
-    offsets = _Offsets(sizes)
+def own_code_allows_parts(program: Any, sizes: Sizes) -> Parts:
+    offsets, found = _Offsets(sizes), Parts.ALLOWED
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    try:
-        for node in (node for graph in graphs for node in graph.nodes):
-            computes = isinstance(node.target, torch._ops.OpOverload) and isinstance(
-                node.meta.get("val"), torch.Tensor | list | tuple
-            )
-            if computes and made_by_own_code(node):
+    for node in (node for graph in graphs for node in graph.nodes if made_by_own_code(node)):
+        if isinstance(node.target, torch._ops.OpOverload) and isinstance(
+            node.meta.get("val"), torch.Tensor | list | tuple
+        ):
+            try:
                 offsets.follow(node, node.target.__name__.split(".")[0].removesuffix("_"))
-    except _WholeCall:
-        return True
-    return False
+            except _WholeCall:
+                return Parts.NEVER
+            found = Parts.IF_CAUSAL if offsets.makes_mask(node) else found
+    return found

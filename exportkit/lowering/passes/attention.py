@@ -6,6 +6,8 @@ Every row is given the full length, and the model's own mask goes in `attention_
 from __future__ import annotations
 
 import math
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 
 import sympy
@@ -14,7 +16,7 @@ from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Emitter, Value, 
 from exportkit.lowering.graph import Graph, ancestors
 from exportkit.lowering.match import NoMatch
 from exportkit.lowering.passes.attention_mask import established_window
-from exportkit.lowering.passes.attention_pattern import Attention, read_attention
+from exportkit.lowering.passes.attention_pattern import Attention, Scores, read_attention
 from exportkit.tracing.sizes import B, S, T
 
 
@@ -36,14 +38,22 @@ def _window(graph: Graph, bias: Value) -> int | None:
     return bias.meta["window"]
 
 
-def _bias(g: Emitter, biases: tuple[Value, ...], heads: int) -> Value:
+def _heads(scores: Scores) -> int:
+    return int(sympy.simplify(math.prod(dims(scores.query)[:-2]) / B))
+
+
+def _bias(g: Emitter, scores: Scores) -> Value:
+    heads = _heads(scores)
+    if not scores.biases:
+        raise NoMatch("it has no mask")
+
     def four_axes(bias: Value) -> Value:
         shape = dims(bias)
         if len(shape) == 3 and shape[0] == B * heads:
             return g.reshape(bias, (B, heads, *shape[1:]))
         return g.reshape(bias, (1,) * (4 - len(shape)) + shape)
 
-    total = reduce(lambda left, right: g.math("Add", left, right), map(four_axes, biases))
+    total = reduce(lambda left, right: g.math("Add", left, right), map(four_axes, scores.biases))
     return g.expand(total, (*dims(total)[:2], S, T))
 
 
@@ -51,18 +61,16 @@ def _fuse(graph: Graph, found: Attention) -> None:
     g, scores = graph.g, found.scores
     (past_key, key), (past_value, value) = _appended(graph, found.key), _appended(graph, found.value)
     _, kv_heads, _, size = dims(key)
-    heads = int(sympy.simplify(math.prod(dims(scores.query)[:-2]) / B))
+    heads = _heads(scores)
     if dims(value) != dims(key):
         raise NoMatch("its keys and values differ in width")
     if size % 8:
         raise NoMatch(f"its head size, {size}, is no multiple of 8")
-    if not scores.biases:
-        raise NoMatch("it has no mask")
     if {found.key.producer(), found.value.producer()} & set(ancestors(scores.biases)):
         raise NoMatch("its mask depends on its cache")
     if graph.options.target == "web" and not graph.spec.splits_calls:
         raise NoMatch("the web kernel takes a second turn a row at a time, and this model needs the whole call")
-    bias = _bias(g, scores.biases, heads)
+    bias = _bias(g, scores)
     window = _window(graph, bias)
 
     query = g.reshape(scores.query, (B, heads, S, size))
@@ -86,6 +94,17 @@ def _fuse(graph: Graph, found: Attention) -> None:
     graph.replace(found.key, present_key)
     graph.replace(found.value, present_value)
     graph.count("attention")
+
+
+def allow_parts_if_causal(graph: Graph) -> None:
+    """A token that sees later ones would miss those in the next chunk."""
+    if not graph.splits_if_causal:
+        return
+    with suppress(NoMatch):
+        found = [each for node in graph.nodes("Softmax") if (each := read_attention(graph.g, node.outputs[0]))]
+        for attention in found:
+            _window(graph, _bias(graph.g, attention.scores))
+        graph.spec = replace(graph.spec, splits_calls=bool(found))
 
 
 def fuse_attention(graph: Graph) -> None:
