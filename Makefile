@@ -6,7 +6,7 @@ OLD := 4.47.1 4.57.6
 CORE := tests/test_patches.py tests/test_cache.py tests/test_export.py
 NEW := 3.14
 NEW_PYTHON := .cache/python-$(NEW)/bin/python
-NEW_TESTS := $(CORE) tests/test_released.py $(wildcard tests/test_layer_reuse.py)
+NEW_TESTS := $(CORE) tests/test_released.py tests/test_layer_reuse.py
 
 export ORT_DISABLE_TELEMETRY := 1
 

@@ -89,6 +89,9 @@ def export(
         if isinstance(given, str | os.PathLike) and as_path(given).exists():
             if as_path(given).resolve().is_relative_to(destination.resolve()):
                 raise InputError(f"{destination} holds the source model. Choose another folder for the export.")
+    from exportkit.runtime.session import require_onnxruntime_for
+
+    require_onnxruntime_for(options, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with publishing(destination, force) as folder, _opened(model, check, **how) as source:
         from exportkit.building import build

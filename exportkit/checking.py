@@ -118,7 +118,7 @@ class Checker:
                 )
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
-        return scenarios_for(spec, self._options, self._prompts, draw)
+        return scenarios_for(spec, self._options, self._prompts, draw, foreign=self._manifest is None)
 
     def _tolerance(self, precision: str) -> Tolerance:
         own = self._options.tolerance

@@ -12,7 +12,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "the eager model; by default, the one exported"},
     "skip": {"metavar": "NAME", "action": "append", "default": [], "help": "a scenario to leave out"},
     "prompts": {"metavar": "FILE", "help": "your own text"},
-    "thorough": {"action": "store_true", "help": "cross far thresholds too"},
+    "thorough": {"action": "store_true", "help": "also reach far lengths with real prefills"},
     "max-kl": {"metavar": "X", "type": float, "help": "fail above this KL"},
     "tolerance": {"metavar": "X", "type": float, "help": "your own bound on each scenario's error"},
     "trust-remote-code": {"action": "store_true", "help": "run the model's own code"},

@@ -293,3 +293,29 @@ def test_two_threads_export_an_operator_that_falls_back(tmp_path):
         folders = list(pool.map(lambda n: exportkit.export(models[n], tmp_path / str(n), check=False).path, range(3)))
     for model, folder in zip(models, folders, strict=True):
         assert_close(exportkit.load(folder)(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
+
+
+def test_a_model_may_hold_complex_and_bf16_constants_and_read_its_values(out):
+    model = tiny_model("llama", num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    half = model.config.hidden_size // 2
+    turns, scales = torch.polar(torch.ones(half), randn(half)), randn(2 * half).bfloat16()
+
+    def hook(_, args, y):
+        turned = torch.view_as_real(torch.view_as_complex(y.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+        return turned * scales + (y > 0).sum().item() / 100
+
+    mlp.register_forward_hook(hook)
+    exportkit.export(model, out, check=False)
+    assert_close(exportkit.load(out)(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
+
+
+@pytest.mark.slow
+def test_attention_written_with_sdpa_is_fused(out, monkeypatch):
+    def attention(module, query, key, value, attention_mask, scaling, **_):
+        output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
+        return output.transpose(1, 2), None
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", attention)
+    assert_all_passed(exportkit.export(tiny_model("llama", num_hidden_layers=1), out).report)
+    assert operators(out)["GroupQueryAttention"] == 1

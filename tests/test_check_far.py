@@ -12,7 +12,7 @@ from faults import (
     rewrite,
     window_of,
 )
-from helpers import assert_all_passed, copy_of, needs_v5, operators, rope_model, tokens
+from helpers import assert_all_passed, assert_close, copy_of, needs_v5, operators, rope_model, tokens
 
 import exportkit
 from exportkit.options import CheckOptions
@@ -80,6 +80,22 @@ def test_a_fault_at_a_length_that_no_config_names_is_caught(windowed, tmp_path):
     faulty = rewrite(copy_of(folder, tmp_path), mask_ignored_beyond(500))
     assert failed(exportkit.check(faulty, model)) == ["left-pad-far"]
     assert failed(exportkit.check(rewrite(faulty, window_of(1500)), model, scenarios=["far", "decode"])) == ["far"]
+
+
+@needs_v5
+def test_a_window_that_keeps_some_older_keys_is_published_right(out):
+    def keep_every_eighth(_, args, kwargs):
+        mask = kwargs["attention_mask"]
+        new, total = mask.shape[-2:]
+        keys = torch.arange(total)
+        is_older = keys < torch.arange(total - new, total)[:, None] - 599
+        return args, kwargs | {"attention_mask": mask.masked_fill(is_older & (keys % 8 == 7), 0)}
+
+    model, ids = tiny_model("mistral", num_hidden_layers=1, sliding_window=600), tokens(1, 900)
+    model.model.layers[0].self_attn.register_forward_pre_hook(keep_every_eighth, with_kwargs=True)
+    results = {each.name: each for each in exportkit.export(model, out).report.scenarios}
+    assert "its cache drops keys that its mask lets it see" in results["far"].reason
+    assert_close(exportkit.load(out)(ids).logits, model(ids).logits)
 
 
 def test_a_fault_of_shared_buffers_is_caught(windowed, tmp_path):

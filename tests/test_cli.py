@@ -54,9 +54,9 @@ def test_check_writes_every_report(folder, tmp_path):
     files = [word for kind in ("json", "junit", "markdown", "html") for word in (f"--{kind}", tmp_path / "new" / kind)]
     done = cli("check", folder, "--prompts", tmp_path / "prompts.txt", "--skip", "long-*", *files)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("PASSED: 13 passed, 1 not run\n")
+    assert done.stdout.endswith("PASSED: 15 passed, 1 not run\n")
     assert len(json.loads((tmp_path / "new" / "json").read_text())["prompts"]) == 2
-    assert ElementTree.parse(tmp_path / "new" / "junit").getroot()[0].get("tests") == "14"
+    assert ElementTree.parse(tmp_path / "new" / "junit").getroot()[0].get("tests") == "16"
     assert all("<b>prompt" not in (tmp_path / "new" / kind).read_text() for kind in ("markdown", "html"))
 
 

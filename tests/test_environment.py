@@ -7,10 +7,16 @@ import onnxruntime
 import pytest
 from helpers import run_python
 
-from exportkit import InputError
+from exportkit import InputError, export
 from exportkit.manifest import Manifest
 from exportkit.options import GraphOptions
 from exportkit.runtime.session import require_onnxruntime_for
+
+
+def test_an_old_onnxruntime_is_refused_before_the_model_is_looked_for(out, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.31.2")
+    with pytest.raises(InputError, match=r"needs onnxruntime 1\.32"):
+        export(out.parent / "no such model", out)
 
 
 def test_an_old_onnxruntime_is_refused_only_for_a_graph_that_it_would_have_to_run(exported, monkeypatch):

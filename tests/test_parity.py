@@ -81,6 +81,27 @@ def test_a_failed_export_publishes_nothing_and_names_the_stage(out, monkeypatch)
     assert list(out.parent.iterdir()) == []
 
 
+@pytest.mark.slow
+def test_a_failure_whose_tokens_are_redrawn_is_still_blamed(out, monkeypatch):
+    from exportkit.lowering.aten import OPERATORS
+    from exportkit.parity import check
+
+    played, draws = check._played, []
+
+    def first_draw_too_sensitive(open_eager, subject, plan, draw):
+        draws.append(draw)
+        cases = played(open_eager, subject, plan, draw)
+        for case in cases:
+            case.evidence.too_sensitive = lambda tolerance: draw == 0
+        return cases
+
+    monkeypatch.setitem(OPERATORS, "silu", OPERATORS["relu"])
+    monkeypatch.setattr(check, "_played", first_draw_too_sensitive)
+    with pytest.raises(exportkit.ParityError, match="first wrong stage: standard ONNX"):
+        exportkit.export(tiny_model("llama", num_hidden_layers=1), out)
+    assert draws == [0, 1] * 4
+
+
 def test_other_weights_are_not_blamed_on_the_exporter(exported):
     report = exportkit.check(exported("llama")[1], tiny_model("llama", seed=1), scenarios="empty-past")
     assert not report

@@ -122,7 +122,7 @@ def test_the_plugin_gives_one_test_for_each_scenario(folder, checkpoint, tmp_pat
     graph = faulty_graph(folder, FAULTS["the mask ignored"][0], tmp_path)
     options = [f"--parity={graph}", f"--parity-model={checkpoint}", "--parity-skip=*-padded", "--parity-skip=right-*"]
     done = run_python("-m", "pytest", *options, cwd=tmp_path)
-    assert "2 failed, 7 passed, 3 skipped" in done.stdout
+    assert "3 failed, 8 passed, 3 skipped" in done.stdout
     assert "::left-pad-row0" in done.stdout
 
 

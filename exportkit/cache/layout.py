@@ -16,6 +16,7 @@ Path = tuple[str | int, ...]
 State = dict[str, torch.Tensor]  # by Slot.key
 
 COUNTERS = ("cumulative_length", "cumulative_length_linear", "_seen_tokens")
+_ENDLESS = 2**30
 _SLOT_NAMES = {
     "keys": "key",
     "key_cache": "key",
@@ -99,6 +100,14 @@ class CacheLayout:
 
     template: Any
     slots: dict[Path, Slot]
+
+    def remembering(self) -> CacheLayout:
+        """The same kind of cache, with sliding layers that drop nothing. The model's mask still has its window."""
+
+        def widen(path: Path, leaf: Any) -> Any:
+            return _ENDLESS if path[-1] == "sliding_window" and leaf else leaf
+
+        return CacheLayout(rebuilt(self.template, widen), self.slots)
 
     def fill(self, state: State, length: Any, *, forget: bool = False) -> Any:
         """A cache that holds `state` after `length` tokens. With `forget`, sliding layers keep only their window."""

@@ -89,7 +89,7 @@ def check(
     model: Model = None,
     scenario: Annotated[list[str] | None, Option(metavar="NAME", help="Run only these. Repeatable; * matches.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="NAME", help="Leave these out. Repeatable; * matches.")] = None,
-    thorough: Annotated[bool, Option("--thorough", help="Cross far thresholds too, such as a long window.")] = False,
+    thorough: Annotated[bool, Option("--thorough", help="Also reach far lengths with real prefills.")] = False,
     prompts: Annotated[str | None, Option(metavar="FILE", help="Your own text: lines, or JSON Lines.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Picks the scenarios' tokens.")] = 0,
     max_kl: Annotated[float | None, Option(metavar="X", help="Fail if the KL from eager is above X.")] = None,

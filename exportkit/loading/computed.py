@@ -68,7 +68,8 @@ def _constructed(model: transformers.PreTrainedModel, *, with_parameters: bool) 
             return None
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]  # typed as returning None
+    with hook, torch.random.fork_rng(devices=[]):
         return attributes(type(model)(copy.deepcopy(model.config)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import transformers
 from pydantic import TypeAdapter, ValidationError
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from exportkit.errors import InputError, brief
 from exportkit.files import read_json
 
-_KINDS: dict[str, tuple[object, str]] = {
+_KINDS: dict[str, tuple[Any, str]] = {
     "a whole number": (
         int,
         "max_length max_new_tokens min_length min_new_tokens num_beams num_beam_groups num_return_sequences top_k "

@@ -11,7 +11,7 @@ from exportkit.cache.layout import with_history
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.manifest import Manifest
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
-from exportkit.parity.reference import Reference, own_rounding, play, record, short_disagreement, take
+from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
 from exportkit.parity.scenarios import Scenario, without_tiling
 from exportkit.parity.shipped import play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
@@ -96,8 +96,8 @@ class _Case:
         if self.evidence.error > self.tolerance.quiet:
             self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
         if self.scenario.tiled and (wrong := self.evidence.first_unexplained(self.tolerance)):
-            steps = self.scenario.steps[: self.evidence.steps.index(wrong[0]) + 1]
-            self.reference.excuse = short_disagreement(eager, self.scenario.tiled, steps)
+            count = self.evidence.steps.index(wrong[0]) + 1
+            self.reference.excuse = tiled_disagreement(eager, self.scenario, self.reference, count)
 
     def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
         axes = {slot.key: slot.axis for slot in self.spec.slots}

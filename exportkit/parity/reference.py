@@ -10,7 +10,7 @@ import torch
 
 from exportkit.cache.layout import State
 from exportkit.errors import brief
-from exportkit.parity.compare import TOLERANCE, Difference, difference, differences, slimmed, watched
+from exportkit.parity.compare import TOLERANCE, Difference, at, difference, differences, slimmed, watched
 from exportkit.parity.scenarios import Scenario, Step
 from exportkit.parity.tiling import PERIOD, tiled
 from exportkit.probe import is_models_own
@@ -140,9 +140,24 @@ def record(eager: EagerRunner, scenario: Scenario) -> Reference:
     return reference
 
 
-def short_disagreement(eager: EagerRunner, prefill: Step, steps: Sequence[Step]) -> str:
-    """No pass without a cache can stand for a tiled past, so eager is tried on the same steps after a short one."""
-    return record(eager, _shortened(prefill, steps)).excuse
+def _forgetting(eager: EagerRunner, scenario: Scenario, reference: Reference) -> str:
+    """Whether eager's mask reaches keys that its sliding cache drops. Its pass without a cache sees those."""
+    eager.restart()
+    with eager.remembering():
+        outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
+        for step, output, expected in zip(scenario.steps, outputs, reference.outputs, strict=True):
+            error = difference(at(output.logits, watched(step.feed)), expected.logits).error
+            if TOLERANCE["fp32"].limit < error < math.inf:
+                return f"eager disagrees with itself by {error:.1e}: its cache drops keys that its mask lets it see"
+    return ""
+
+
+def tiled_disagreement(eager: EagerRunner, scenario: Scenario, reference: Reference, count: int) -> str:
+    """No pass without a cache can stand for a tiled past. So eager plays the first `count` steps after a short one,
+    and all of them on a cache that drops nothing."""
+    assert scenario.tiled
+    short = _shortened(scenario.tiled, scenario.steps[:count])
+    return record(eager, short).excuse or _forgetting(eager, scenario, reference)
 
 
 def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> dict[str, float]:

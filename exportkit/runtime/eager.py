@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,6 +63,16 @@ class EagerRunner:
                 if next(module.parameters(recurse=False), None) is not None:
                     hooks.enter_context(module.register_forward_hook(jolt))
             yield
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile, a past that comes as flat tensors is kept whole, in sliding layers too."""
+        found = self.found
+        self.found = replace(found, layout=found.layout.remembering())
+        try:
+            yield
+        finally:
+            self.found = found
 
     def without_cache(self, feed: Feed) -> Tensor:
         return self._forward(feed, None, use_cache=False)[0]["logits"]
