@@ -144,6 +144,13 @@ def test_a_mask_that_looks_ahead_is_never_run_in_chunks(options, out):
     assert_close(lm(ids).logits, model(ids, torch.ones_like(ids)).logits)
 
 
+@slow
+def test_a_cond_on_a_length_is_never_run_in_chunks(out):
+    model = with_sizes(llama(), 0, lambda x, b, s, t: torch.cond(s > 600, lambda y: y * 2, torch.clone, (x,)))
+    lm, ids = exportkit.load(exportkit.export(model, out, check=False, format="pt2").path), tokens(1, 700)
+    assert_close(lm(ids).logits, model(ids, torch.ones_like(ids)).logits)
+
+
 def test_places_in_the_sequence_allow_chunks(out):
     model = with_sizes(llama(), 0, lambda x, b, s, t: x * (1 + (torch.arange(s) + (t - s) > 600))[:, None])
     exportkit.export(model, out, check=False)

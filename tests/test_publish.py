@@ -64,6 +64,7 @@ KILLER = """if True:
 
 
 @posix_only
+@pytest.mark.slow
 def test_killed_at_any_point_the_destination_is_whole(checkpoint, folder, tmp_path):
     done = run_python("-c", KILLER, checkpoint, folder, tmp_path / "root")
     assert done.returncode == 0, done.stderr

@@ -47,6 +47,8 @@ class MarkingOwnCode(TorchFunctionMode):
         self._outermost = sys._getframe(1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it reads the body of a scan or a cond, and can't follow frames
+            return func(*args, **(kwargs or {}))
         frames = list(itertools.takewhile(lambda frame: frame is not self._outermost, callers()))
         self.has_run |= any(map(is_own_code, frames))
         asker = next((frame for frame in frames if package_of(frame) != "torch"), None)

@@ -29,6 +29,7 @@ _LAYOUTS |= {"clone", "contiguous", "alias", "detach", "split", "split_with_size
 _FACTORIES = {"zeros", "ones", "empty", "new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "eye"}
 _FILLS = {"full": 1, "new_full": 2}  # the argument that is a number, not a shape
 _DIFFERENCES = {"sub", "eq", "ne", "lt", "le", "gt", "ge"}
+_CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)  # their bodies carry no marks
 _CALL = {B, S, T}
 _NAME_AXES_ONLY = {"transpose", "permute", "flatten", "unflatten", "unsqueeze", "squeeze"}
 _NAME_AXES_ONLY |= {"stack", "cat", "repeat_interleave"}
@@ -120,6 +121,8 @@ class _Offsets:
 def own_code_allows_parts(program: Any, sizes: Sizes) -> Parts:
     offsets, found = _Offsets(sizes), Parts.ALLOWED
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    if any(graph.find_nodes(op="call_function", target=target) for graph in graphs for target in _CONTROL_FLOW):
+        return Parts.NEVER
     for node in (node for graph in graphs for node in graph.nodes if made_by_own_code(node)):
         if isinstance(node.target, torch._ops.OpOverload) and isinstance(
             node.meta.get("val"), torch.Tensor | list | tuple
