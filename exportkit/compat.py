@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from packaging.version import Version
 from transformers import cache_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+# The packages whose code runs in a stock model. Any other is the model's own. `kernels` wraps transformers 5's layers.
+LIBRARIES = ("torch", "transformers", "kernels", "peft", "exportkit", "contextlib", "functools")
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 DTYPE_ARGUMENT = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
@@ -28,6 +31,8 @@ HAS_MASKING_UTILS = importlib.util.find_spec("transformers.masking_utils") is no
 IS_V5 = Version(transformers.__version__).major >= 5
 INITIALIZE_UNLOADED = "_initialize_missing_keys"  # the step of transformers 5's loading that runs `_init_weights`
 VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
+_ATTENTION_FUNCTIONS = "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS"
+_EXPERTS_FUNCTIONS = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 
 
 def versions() -> dict[str, str]:
@@ -91,11 +96,27 @@ def rope_frequencies(module: Any, length: Any, layer_type: str | None) -> torch.
     return ROPE_INIT_FUNCTIONS[kind](module.config, seq_len=length, layer_type=layer_type)[0]
 
 
+def _is_users_function(table: str, name: object) -> bool:
+    """Whether someone else than transformers, or a kernel from the Hub, is registered there under this name."""
+    module, _, attribute = table.rpartition(".")
+    functions = getattr(sys.modules.get(module), attribute, {})
+    if not isinstance(name, str) or "/" in name or name not in functions:
+        return False
+    return not str(getattr(functions[name], "__module__", "")).startswith("transformers.")
+
+
+def plain_attention(config: Any) -> str:
+    """transformers' implementations all stand for "eager". A function of the user's own is a part of the model."""
+    name = config._attn_implementation
+    return name if _is_users_function(_ATTENTION_FUNCTIONS, name) else "eager"
+
+
 def use_eager_code(model: torch.nn.Module) -> None:
-    """Make a model that we own run its plain PyTorch attention and experts."""
+    """Make a model that we own run its plain PyTorch attention and experts, or the user's own functions."""
     for module in model.modules():
         config: Any = getattr(module, "config", None)
         if isinstance(config, transformers.PretrainedConfig):
-            config._attn_implementation = "eager"
-            if hasattr(config, "_experts_implementation"):
+            config._attn_implementation_internal = plain_attention(config)  # the setter would reach the sub-configs
+            experts = getattr(config, "_experts_implementation", "eager")
+            if experts != "eager" and not _is_users_function(_EXPERTS_FUNCTIONS, experts):
                 config._experts_implementation = "eager"

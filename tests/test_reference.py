@@ -142,6 +142,9 @@ def test_a_head_of_any_name_on_what_is_no_language_model(tmp_path, out):
         ("model.layers.0.self_attn.q_norm.weight", "part of a layer"),
         ("model.embed_positions.weight", "part of the decoder"),
         (f"{QUERY}.lora_A.default.weight", "never merged"),
+        (f"{QUERY}.lora_A.draft.weight", "never merged"),
+        ("model.layers.0.mlp.down_projector.weight", "part of a layer"),
+        ("model.layers.0.mlp.revision_gate.weight", "part of a layer"),
         (f"base_model.model.{QUERY}.lora_B.weight", "never merged"),
     ],
 )
@@ -329,3 +332,10 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(factor, tmp_path
     skeleton = source.skeleton()
     assert skeleton.stored
     assert (skeleton.model.lm_head.weight is skeleton.model.model.embed_tokens.weight) == (factor == 1)
+
+
+def test_the_config_may_name_the_weights(tmp_path):
+    tuned, folder = small(seed=1), saved(small(), tmp_path / "source")
+    (saved(tuned, tmp_path / "tuned") / "model.safetensors").rename(folder / "tuned.safetensors")
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_loads_as(open_source(folder), tuned)

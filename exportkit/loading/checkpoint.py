@@ -42,7 +42,12 @@ class Checkpoint:
             _snapshot(self.hub_id, self.revision, names)
         return paths
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, named: object = None) -> list[Path]:
+        """`named` is the config's `transformers_weights`: a file or an index that replaces the usual ones."""
+        if named is not None:
+            require_inside(str(named), self.folder / "config.json")
+            (path,) = self.fetch([str(named)])
+            return [_whole(each) for each in (self.fetch(_shards(path)) if path.suffix == ".json" else [path])]
         for name in _WEIGHTS:
             index = self.folder / f"{name}.index.json"
             if index.is_file() and not (self.folder / name).is_file():

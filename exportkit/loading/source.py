@@ -22,6 +22,7 @@ from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, find
 from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom
 from exportkit.loading.config import auto_class, read_config
 from exportkit.loading.generation import read_generation_config
+from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.placeholders import streamed
 from exportkit.loading.quantized import (
     find_codes,
@@ -36,6 +37,7 @@ from exportkit.manifest import Origin
 from exportkit.options import PathLike
 
 ModelLike = PathLike | torch.nn.Module
+_STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _LOADING = threading.Lock()  # from_pretrained swaps functions of torch and transformers while it runs
 
 
@@ -61,16 +63,24 @@ class Source(ABC):
     def whole(self) -> Any:
         """The same, holding all its weights."""
 
-    def _describe(self, dtypes: set[str]) -> None:
+    def _describe(self, model_class: type, dtypes: set[str]) -> None:
         stored = " and ".join(sorted(dtypes))
         self.notes = [f"The source has {stored} weights, which were upcast to fp32 on loading."] if dtypes else []
         if self.config.get_text_config() is not self.config:
             self.notes.append(f"Only the text decoder of this multimodal {self.config.model_type} model was exported.")
+        own = {name for each in model_class.__mro__ if is_custom(each) for name in vars(each)}
+        if steps := [name for name in _STEPS_OF_GENERATE if name in own]:
+            self.notes.append(
+                f"The model has its own {' and '.join(steps)}, which no graph holds. The export generates as "
+                "transformers does, and only the model's forward is checked."
+            )
 
 
 class LiveSource(Source):
     def __init__(self, model: Any) -> None:
         self._model = getattr(model, "_orig_mod", model)  # through torch.compile's wrapper
+        self._wrappers = [model] if model is not self._model else []
+        self._wrappers += [self._model, self._model.base_model] if live.is_adapted(self._model) else []
         inner = live.unwrapped(self._model, merge=False)
         self.name = type(inner).__name__
         if not isinstance(inner, transformers.PreTrainedModel):
@@ -85,12 +95,14 @@ class LiveSource(Source):
             auto_class(self.name, self.config, False)
         if inner.get_output_embeddings() is None and not inner.can_generate():
             raise InputError(f"{self.name} has no language-model head. Load it with AutoModelForCausalLM.")
+        if hooked_modules(inner):
+            refuse_hooks_that_know_their_module(self.eager(), inner)
         self.generation_config = getattr(inner, "generation_config", None) or transformers.GenerationConfig()
         self.origin = Origin()
         self.parameter_count = sum(parameter.numel() for parameter in inner.parameters())
         self.tokenizer_folder = _folder_at_hand(inner.name_or_path)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-        self._describe({names[parameter.dtype] for parameter in inner.parameters() if parameter.dtype in names})
+        self._describe(type(inner), {names[each.dtype] for each in inner.parameters() if each.dtype in names})
         self.notes += _doubts(inner, self.tokenizer_folder)
         if has_tokenizer(self.tokenizer_folder):
             self.notes.append(
@@ -99,10 +111,19 @@ class LiveSource(Source):
             )
 
     def eager(self) -> Any:
-        return live.unwrapped(live.eager_copy(self._model), merge=False)
+        model = live.unwrapped(live.eager_copy(self._model), merge=False)
+        carry_hooks(self._wrappers, model)
+        return model
 
     def whole(self) -> Any:
-        return live.unwrapped(live.eager_copy(self._model, share=not live.is_adapted(self._model)), merge=True)
+        """An adapter stays apart if merging it would remove or move a module that has a hook."""
+        adapted = live.eager_copy(self._model, share=not live.is_adapted(self._model))
+        hooked = hooked_modules(live.unwrapped(adapted, merge=False))
+        model = live.unwrapped(adapted, merge=True)
+        if hooked_modules(model) != hooked:
+            return self.eager()
+        carry_hooks(self._wrappers, model)
+        return model
 
     def skeleton(self) -> Skeleton:
         return Skeleton(self.whole())
@@ -142,7 +163,7 @@ class CheckpointSource(Source):
         self.config = read_config(checkpoint, trust_remote_code)
         builder = auto_class(self.name, self.config, trust_remote_code)
         self._refuse_other_task()
-        files = checkpoint.weight_files()
+        files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None))
         self._stored = stored_tensors(files) if files[0].suffix == ".safetensors" else None
         try:
             with _LOADING, torch.device("meta"):
@@ -169,7 +190,9 @@ class CheckpointSource(Source):
         )
         self.tokenizer_folder = (adapter if adapter and has_tokenizer(adapter.folder) else checkpoint).folder
         names = {"BF16": "bf16", "F16": "fp16"}
-        self._describe({names[tensor.dtype] for tensor in (self._stored or {}).values() if tensor.dtype in names})
+        self._describe(
+            self._class, {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
+        )
         if adapter is checkpoint:
             self.notes.append("The adapter in the model's own folder was applied, as transformers applies it.")
 
@@ -200,7 +223,7 @@ class CheckpointSource(Source):
                     state_dict=state,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    attn_implementation="eager",
+                    attn_implementation=compat.plain_attention(self.config),
                     weights_only=True,
                     **{compat.DTYPE_ARGUMENT: torch.float32},
                 )

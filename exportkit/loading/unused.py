@@ -20,7 +20,8 @@ OLD_BUFFERS = re.compile(
     r"|masked_bias|causal_mask|(attn|attention|transformer)\.(bias|mask))$"
 )
 _EXTRA_HEADS = re.compile(r"mtp|nextn|medusa|draft|eagle|pooler")
-_TOWERS = re.compile(r"vision|visual|image|video|audio|speech|projector|multi_modal")
+_MODALITIES = re.compile(r"(^|[._])(vision|visual|image|video|audio|speech)")
+_PROJECTORS = re.compile(r"projector|multi_modal")
 _ADAPTERS = re.compile(r"lora_|ia3_|adapter|modules_to_save")
 _TASK_HEADS = re.compile(r"(^|\.)(score|classifier|classification_head|qa_outputs)\.")
 _OTHER_TASK = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Regression|Retrieval")
@@ -52,11 +53,14 @@ def _meaning(key: str, owner: torch.nn.Module, model: torch.nn.Module, is_langua
     leaf = key.rpartition(".")[2]
     if OLD_BUFFERS.search(key) or leaf in owner._non_persistent_buffers_set:
         return None
-    if _EXTRA_HEADS.search(key) or _TOWERS.search(key) or isinstance(owner, torch.nn.ModuleList):
+    if _MODALITIES.search(key) or isinstance(owner, torch.nn.ModuleList):
+        return None
+    in_layer = owner is not model and not isinstance(owner, transformers.PreTrainedModel)
+    if not in_layer and (_EXTRA_HEADS.search(key) or _PROJECTORS.search(key)):
         return None
     if _ADAPTERS.search(key):
         return "It belongs to an adapter that was never merged. Merge it, or save it apart and pass it as --adapter."
-    if owner is not model and not isinstance(owner, transformers.PreTrainedModel):
+    if in_layer:
         return "It is part of a layer, such as a bias that config.json turns off. Correct the config, or remove it."
     if _TASK_HEADS.search(key) or not is_language_model:
         return "It is the head of another task, and exportkit takes causal language models only. Pass one."

@@ -1,0 +1,100 @@
+"""Keep a live model's hooks working in its private copy, or refuse the model.
+
+The reference is such a copy too, so no check could notice a hook that the copy has lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from exportkit import compat
+from exportkit.errors import InputError
+
+Module = torch.nn.Module
+
+
+def _own_hooks(module: Module) -> list[tuple[dict[int, Any], int]]:
+    """Each as its table and its key there."""
+    return [
+        (table, key)
+        for table in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in table.items()
+        if str(getattr(hook, "__module__", "")).partition(".")[0] not in compat.LIBRARIES
+    ]
+
+
+def hooked_modules(model: Module) -> dict[str, Module]:
+    return {name: module for name, module in model.named_modules() if _own_hooks(module)}
+
+
+def carry_hooks(wrappers: Sequence[Module], model: Module) -> None:
+    """Give the model the hooks of the wrappers that were around it, outermost first."""
+    for wrapper in reversed(wrappers):
+        for key, hook in reversed(wrapper._forward_pre_hooks.items()):
+            model.register_forward_pre_hook(
+                hook, prepend=True, with_kwargs=key in wrapper._forward_pre_hooks_with_kwargs
+            )
+        for key, hook in wrapper._forward_hooks.items():
+            model.register_forward_hook(hook, with_kwargs=key in wrapper._forward_hooks_with_kwargs)
+
+
+def _on_original(hook: Callable[..., Any], original: Module, _copy: Module, *arguments: Any) -> Any:
+    attributes = dict(vars(original))
+    try:
+        return hook(original, *arguments)
+    finally:
+        vars(original).clear()
+        vars(original).update(attributes)
+
+
+@contextmanager
+def _told_of_originals(copy: Module, model: Module) -> Iterator[None]:
+    """The copy's hooks are handed the caller's modules as theirs."""
+    originals = hooked_modules(model)
+    hooks = [
+        (table, key, table[key], originals[name])
+        for name, module in hooked_modules(copy).items()
+        if name in originals
+        for table, key in _own_hooks(module)
+    ]
+    for table, key, hook, original in hooks:
+        table[key] = partial(_on_original, hook, original)
+    try:
+        yield
+    finally:
+        for table, key, hook, _ in hooks:
+            table[key] = hook
+
+
+def _logits(model: Any) -> torch.Tensor | None:
+    """None if the model raises. The probe says why."""
+    ids = torch.arange(3, 9)[None] % len(model.get_input_embeddings().weight)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(6)[None]}
+    try:
+        with torch.no_grad():
+            return model(**inputs, use_cache=False)["logits"].nan_to_num(0, 0, 0)
+    except Exception:
+        return None
+
+
+def _alike(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return bool((first - second).abs().max() <= 1e-4 * first.abs().max())
+
+
+def refuse_hooks_that_know_their_module(copy: Module, model: Module) -> None:
+    """A hook that looks its module up, as in `vectors[module]`, does not find a copy of it."""
+    as_copy = _logits(copy)
+    with _told_of_originals(copy, model):
+        as_original = _logits(copy)
+    if as_original is not None and not _alike(as_copy, as_original) and _alike(as_copy, _logits(copy)):
+        raise InputError(
+            "A hook acts differently on a copy of its module, as one does that looks the module up in a dict, and "
+            "exportkit works on a copy. Keep the hook's data in an attribute of the module, or bind it to the hook."
+        )
