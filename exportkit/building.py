@@ -11,6 +11,7 @@ from exportkit import compat, progress
 from exportkit.errors import ParityError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.loading.weights import Skeleton
 from exportkit.lowering.emitter import Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed
@@ -26,7 +27,7 @@ from exportkit.probe import probe
 from exportkit.quantize import half, text
 from exportkit.quantize.allocation import FULL, Allocation
 from exportkit.quantize.calibrate import Calibration
-from exportkit.quantize.fingerprints import fingerprints
+from exportkit.quantize.fingerprints import fingerprints, read_in_part
 from exportkit.quantize.nbits import store_in_blocks
 from exportkit.quantize.products import respell_products
 from exportkit.quantize.streaming import Streaming, Tensor
@@ -71,9 +72,12 @@ class _OnnxBuilder:
         self._used: list[Tensor] = []  # the model's weights that the graph reads
 
     def fingerprints(self) -> dict[str, Fingerprint]:
-        """Of a graph that was built with rounded weights. The check sees any change to the others by itself."""
+        """Of the weights whose change the scenarios could miss."""
         if not self._options.rounds_weights:
-            return {}
+            used = {id(weight) for weight in self._used}
+            return fingerprints(
+                self._skeleton, (each for each in read_in_part(self._skeleton.model) if id(each) in used)
+            )
         progress.step("Taking the weights' fingerprints")
         return fingerprints(self._skeleton, self._used)
 
@@ -157,13 +161,15 @@ class _OnnxBuilder:
             graph = self._lowered()
 
 
-def _build_pt2(source: Source, options: GraphOptions, folder: Path) -> DecoderSpec:
+def _build_pt2(source: Source, options: GraphOptions, folder: Path) -> Manifest:
     progress.step("Tracing")
     model = source.whole()
     trace = trace_in_full(model, probe(model), options)
     progress.step("Writing the program")
     save_pt2(trace, model.get_input_embeddings() if options.inputs_embeds else None, folder)
-    return trace.spec
+    manifest = _manifest(source, options, trace.spec, GraphFacts())
+    manifest.weights = fingerprints(Skeleton(model), read_in_part(model))
+    return manifest
 
 
 def _manifest(source: Source, options: GraphOptions, spec: DecoderSpec, facts: GraphFacts) -> Manifest:
@@ -182,7 +188,7 @@ def build(source: Source, options: GraphOptions, folder: Path) -> Manifest:
     write_configs(source, options, folder)
     before = _files(folder)
     if options.format == "pt2":
-        manifest = _manifest(source, options, _build_pt2(source, options, folder), GraphFacts())
+        manifest = _build_pt2(source, options, folder)
     else:
         builder = _OnnxBuilder(source, options, folder)
         graph = builder.build()

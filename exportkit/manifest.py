@@ -94,7 +94,7 @@ class Manifest:
     versions: dict[str, str]
     graph_files: dict[str, Digest]
     other_files: list[str]
-    weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name, where the graph holds them rounded
+    weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
 
     @property
     def files(self) -> set[str]:

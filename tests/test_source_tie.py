@@ -87,6 +87,23 @@ def test_an_adapter_merged_again_passes_and_its_base_fails(out):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, pytest.param({"format": "pt2"}, marks=pytest.mark.slow)], ids=str)
+def test_an_fp32_export_is_tied_to_rows_that_no_scenario_reads(options, exported):
+    model, folder = exported("llama", **options)
+    model = copy.deepcopy(model)
+    model.model.embed_tokens.weight.data[0, 0] += 1e-3
+    (failure,) = exportkit.check(folder, model, **QUICK).failures
+    assert "this model differs in model.embed_tokens.weight" in failure.reason
+
+
+def test_an_adapter_inside_the_model_is_no_renamed_weight(exports):
+    model = copy.deepcopy(exports[0]).float()
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj"]), model)
+    model.model.layers[0].mlp.up_proj.lora_B["default"].weight.data.fill_(1e-4)
+    (failure,) = exportkit.check(exports[1]["fp16"], model, **QUICK).failures
+    assert f"differs in {TUNED}, by a shape or an adapter" in failure.reason
+
+
 def test_a_merge_that_changes_the_model_is_no_reference(out):
     """LoRA on a tied head: merging it would move the embeddings too."""
     model = adapted(small_model(tie_word_embeddings=True), ["lm_head"])
@@ -164,5 +181,5 @@ def test_a_kl_that_cannot_be_measured_fails(exports, monkeypatch):
 def test_a_failure_in_blame_keeps_the_report(exported, monkeypatch):
     monkeypatch.setattr(checking.Checker, "_cleared_by_rebuilding", broken)
     report = exportkit.check(exported()[1], tiny_model("llama", seed=1), **QUICK)
-    assert report.failures[0].divergence
+    assert report.failures[-1].divergence
     assert "raised OSError: out of order" in report.notes[-1]

@@ -1,9 +1,10 @@
-"""Tell whether a model still has the weights that a rounded graph was made from.
+"""Tell whether a model still has the weights that a graph was made from.
 
-Comparing outputs can't: a fine-tune may move a weight by less than its rounding. A hash would tell, but would also
-reject the same adapter merged on another CPU, which moves the last bit. So a fingerprint is a few projections
-`left @ weight @ right`, with fixed pseudo-random vectors of unit variance. A change of any pattern moves each
-projection by about the change's own norm. Two weights count as one if that is within fp32's rounding of theirs.
+Comparing outputs can't: a fine-tune may move a weight by less than its rounding, or only in rows that the scenarios'
+tokens never read. A hash would tell, but would also reject the same adapter merged on another CPU, which moves the last
+bit. So a fingerprint is a few projections `left @ weight @ right`, with fixed pseudo-random vectors of unit variance. A
+change of any pattern moves each projection by about the change's own norm. Two weights count as one if that is within
+fp32's rounding of theirs.
 """
 
 from __future__ import annotations
@@ -53,6 +54,12 @@ def _weights(model: torch.nn.Module) -> dict[str, Tensor]:
     }
 
 
+def read_in_part(model: torch.nn.Module) -> list[Tensor]:
+    """Tables and experts: the weights of which a call reads only what its tokens select."""
+    tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    return tables + [weight for name, weight in model.named_parameters() if "expert" in name]
+
+
 def fingerprints(skeleton: Skeleton, used: Iterable[Tensor]) -> dict[str, Fingerprint]:
     """Of the `used` weights, under each of their names, and of the scalars, which a graph holds as constants."""
     weights, wanted = _weights(skeleton.model), {id(weight) for weight in used}
@@ -73,11 +80,16 @@ def changed_weights(skeleton: Skeleton, recorded: dict[str, Fingerprint]) -> tup
     """The recorded weights that differ in this model, with how far, and those that it does not have.
 
     Versions of transformers name some weights differently, so a name that the model lacks is looked for by value.
+    One that is found unchanged under an adapter's layer differs: the graph has it without the adapter.
     """
     weights, shapes = _weights(skeleton.model), {each.shape for each in recorded.values()}
     candidates = (weight for name, weight in weights.items() if name in recorded or tuple(weight.shape) in shapes)
     found = fingerprints(skeleton, candidates)
     distances = {name: _distance(each, found[name]) for name, each in recorded.items() if name in found}
+    for name, each in recorded.items():
+        under_adapter = found.get(name.removesuffix("weight") + "base_layer.weight")
+        if name not in found and under_adapter and _distance(each, under_adapter) <= _SAME:
+            distances[name] = math.inf
     absent = [
         name
         for name, each in recorded.items()

@@ -162,7 +162,7 @@ def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
         codes.dtype in (ir.DataType.UINT8, ir.DataType.UINT4, ir.DataType.INT4)
         and scales.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
         and bits in _PACKED_BITS
-        and codes.size > 0
+        and min(codes.size, block, setting("N", 1), setting("K", 1)) > 0
         and not setting("weight_prepacked", 0)
         and (setting("gather_axis", 0), setting("quantize_axis", 1)) in ((0, 1), (0, -1))
     )

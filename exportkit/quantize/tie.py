@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -38,9 +39,11 @@ class Tie:
         changed, absent = changed_weights(skeleton, recorded)
         if changed:
             names = sorted(changed, key=changed.__getitem__, reverse=True)
+            most = changed[names[0]]
+            how = f"by up to {most:.1e} of a weight's norm" if math.isfinite(most) else "by a shape or an adapter"
             self.problems.append(
-                f"the graph was made from other weights: this model differs in {some(names)}, by up to "
-                f"{changed[names[0]]:.1e} of a weight's norm. Pass the model that was exported, or export again"
+                f"the graph was made from other weights: this model differs in {some(names)}, {how}. Pass the model "
+                "that was exported, or export again"
             )
         if absent:
             self.notes.append(
