@@ -11,6 +11,8 @@ from typing import Any
 # A number, the name of a size, or [operator, operand, ...], such as ["<=", "sequence_length", 512].
 Expression = int | float | str | list[Any]
 
+_SIZES = ("batch_size", "sequence_length", "total_sequence_length")
+
 INFIX: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "*": operator.mul,
@@ -47,6 +49,11 @@ def fold(expression: Expression, leaf: Callable[[Any], Any], operators: Mapping[
     return operators[name](*(fold(operand, leaf, operators) for operand in operands))
 
 
+def _require_leaf(leaf: object) -> None:
+    if not isinstance(leaf, int | float) and leaf not in _SIZES:
+        raise ValueError(leaf)
+
+
 @dataclass(frozen=True)
 class Guard:
     """The traced code is the model's own only at sizes for which `condition` is true."""
@@ -58,7 +65,7 @@ class Guard:
     def __post_init__(self) -> None:
         """A manifest may hold anything."""
         try:
-            fold(self.condition, lambda _: None, dict.fromkeys(INFIX | FUNCTIONS, lambda *_: None))
+            fold(self.condition, _require_leaf, dict.fromkeys(INFIX | FUNCTIONS, lambda *_: None))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self.condition} is no guard") from error
 

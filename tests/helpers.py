@@ -22,6 +22,11 @@ needs_v5 = pytest.mark.skipif(not compat.IS_V5, reason="needs transformers 5")
 CHAT = "{% for message in messages %}[{{ message.content }}]{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 
 
+def slow_if(cases, is_slow):
+    """The cases of a test, with some of them left to `make test-slow`."""
+    return [pytest.param(case, marks=pytest.mark.slow if is_slow(case) else ()) for case in cases]
+
+
 def tiny_tokenizer():
     """One token for each printable character: 103 in all, fewer than the tiny models' 128 embeddings."""
     tokens = ["<pad>", "<s>", "</s>", *string.printable]

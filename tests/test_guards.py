@@ -5,7 +5,7 @@ import json
 import pytest
 import sympy
 import torch
-from helpers import assert_all_passed, assert_close, graph_of, tokens
+from helpers import assert_all_passed, assert_close, graph_of, slow_if, tokens
 from sized import Eager, Graph, Program, logits_after, with_sizes, with_visible
 
 import exportkit
@@ -123,13 +123,13 @@ WHOLE_CALLS = {
     "a largest index": lambda x, b, s, t: x * (1 + (torch.arange(t).max() > 600)),
     "an index into the call": lambda x, b, s, t: x * (1 + (torch.arange(s) > 600))[:, None],
     "a running sum": lambda x, b, s, t: x * (1 + (torch.ones_like(x).cumsum(1) > 600)),
+    "a default axis": lambda x, b, s, t: x * (x[..., 0].argsort().argsort() < 300)[..., None],
+    "a selection": lambda x, b, s, t: x * (1 + (x[..., 0][x[..., 0] > 0].sum() > 50)),
     "a shift": lambda x, b, s, t: x + torch.nn.functional.pad(x, (0, 0, 600, 0))[:, :s],
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=slow if index else ()) for index, name in enumerate(WHOLE_CALLS)]
-)
+@pytest.mark.parametrize("name", slow_if(WHOLE_CALLS, lambda name: name != "a length as a number"))
 def test_a_model_that_looks_at_the_whole_call_is_never_run_in_chunks(name, out):
     model = with_sizes(llama(), 0, WHOLE_CALLS[name])
     lm = exportkit.load(exportkit.export(model, out, check=False).path)
@@ -149,6 +149,30 @@ def test_a_cond_on_a_length_is_never_run_in_chunks(out):
     model = with_sizes(llama(), 0, lambda x, b, s, t: torch.cond(s > 600, lambda y: y * 2, torch.clone, (x,)))
     lm, ids = exportkit.load(exportkit.export(model, out, check=False, format="pt2").path), tokens(1, 700)
     assert_close(lm(ids).logits, model(ids, torch.ones_like(ids)).logits)
+
+
+@pytest.mark.parametrize("read", [torch.clone, pytest.param(torch.Tensor.item, marks=slow)])
+def test_a_branch_on_a_value_is_refused_even_if_the_model_catches_the_error(read, out):
+    def doubled_if_large(x, *sizes):
+        try:
+            return x * 2 if read(x.max()) > 1000 else x
+        except Exception:
+            return x
+
+    with pytest.raises(exportkit.ExportError, match="depends on a tensor's values"):
+        exportkit.export(with_sizes(llama(), 0, doubled_if_large), out)
+
+
+def test_a_guard_on_an_unknown_size_is_no_guard():
+    with pytest.raises(ValueError, match="is no guard"):
+        Guard(["<", "width", 3], "", "")
+
+
+def test_a_stock_model_is_traced_once(out, monkeypatch):
+    traces, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: traces.append(1) or export(*args, **kwargs))
+    exportkit.export(llama(), out, check=False)
+    assert len(traces) == 1
 
 
 def test_places_in_the_sequence_allow_chunks(out):

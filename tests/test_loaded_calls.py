@@ -290,6 +290,15 @@ def test_return_dict_use_cache_and_cache_position(loaded):
     assert_close(lm(ids[:, 4:], cache=cache, cache_position=torch.arange(4, 7)).logits, model(ids).logits[:, 4:])
 
 
+def test_narrow_ids_are_read_and_what_no_graph_has_is_refused(loaded):
+    (lm, model), ids = loaded(), tokens(1, 5)
+    assert_close(lm(ids.numpy().astype("uint16"), position_ids=torch.arange(5.0)[None]).logits, model(ids).logits)
+    with pytest.raises(InputError, match="position_ids holds fractions"):
+        lm(ids, position_ids=torch.arange(5)[None] / 4)
+    with pytest.raises(InputError, match="takes no `is_causal`"):
+        lm(ids, is_causal=False)
+
+
 def test_a_wide_vocabulary_makes_generate_take_shorter_steps(out, monkeypatch):
     model, ids = tiny_model("llama", vocab_size=50_000, hidden_size=16, num_hidden_layers=1), tokens(4, 70)
     lm, steps = exportkit.load(exportkit.export(model, out, check=False).path), steps_of(monkeypatch)

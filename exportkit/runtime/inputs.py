@@ -42,7 +42,7 @@ def as_mask(given: Any) -> Tensor:
 def refuse_others(arguments: Mapping[str, Any]) -> None:
     """For arguments of an eager model that no graph has."""
     for name, value in arguments.items():
-        if value is not None and value is not False:
+        if value is not None and (value is not False or name == "is_causal"):
             raise InputError(f"An exported model takes no `{name}`. {_INSTEAD.get(name, 'Drop the argument.')}")
 
 
@@ -62,13 +62,14 @@ def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Te
     ids = as_tensor("input_ids", input_ids, 2)
     if ids.is_floating_point():
         raise InputError(f"input_ids must be integers, not {ids.dtype}. Pass embeddings as inputs_embeds.")
+    ids = ids.long()
     for extreme in map(int, ids.aminmax()):
         if not 0 <= extreme < spec.token_count:
             raise InputError(
                 f"Token id {extreme} is outside the vocabulary, 0 to {spec.token_count - 1}. "
                 "Use the model's own tokenizer."
             )
-    return ids.long()
+    return ids
 
 
 def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: Any, position_ids: Any) -> Feed:
@@ -82,7 +83,10 @@ def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: 
     if position_ids is None:
         feed = Feed.of(tokens, mask)
     else:
-        positions = as_tensor("position_ids", position_ids, 2).long()
+        given = as_tensor("position_ids", position_ids, 2)
+        positions = given.long()
+        if given.is_floating_point() and not positions.equal(given):
+            raise InputError("position_ids holds fractions, and a graph takes whole numbers. Scale RoPE in the config.")
         if positions.shape not in ((batch, length), (1, length)):
             raise InputError(f"position_ids must have shape {[batch, length]}, and has {list(positions.shape)}.")
         if int(positions.min()) < 0:

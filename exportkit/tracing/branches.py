@@ -84,6 +84,7 @@ class BranchLog:
 
     def __init__(self) -> None:
         self._branches: dict[Branch, None] = {}
+        self.unanswered: Exception | None = None  # raised where own code needed a number that the tracer lacks
 
     def _note(self, condition: Any, frame: FrameType, in_own_code: bool) -> None:
         place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
@@ -94,8 +95,12 @@ class BranchLog:
 
         def noted(question: Any, *args: Any, **kwargs: Any) -> Any:
             guards_before = len(shape_env.guards)
-            answer = evaluate(question, *args, **kwargs)
             asker = next(frame for frame in callers() if module_of(frame) not in _SYMBOLIC_PLUMBING)
+            try:
+                answer = evaluate(question, *args, **kwargs)
+            except Exception as error:
+                self.unanswered = error if is_own_code(asker) else self.unanswered
+                raise
             if package_of(asker) != "torch":
                 self._note(_as_condition(question, answer), asker, is_own_code(asker))
             elif len(shape_env.guards) > guards_before:

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-_LIBRARIES = ("torch", "transformers", "peft", "exportkit", "contextlib", "functools")
+from exportkit import compat
+
 _MARK = "made by own code"
 
 
@@ -31,7 +33,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_own_code(frame: FrameType) -> bool:
-    return package_of(frame) not in _LIBRARIES
+    return package_of(frame) not in compat.LIBRARIES
 
 
 def made_by_own_code(node: torch.fx.Node) -> bool:
@@ -44,6 +46,7 @@ class MarkingOwnCode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.has_run = False
+        self.unanswered: Exception | None = None  # raised where own code needed a tensor's value
         self._outermost = sys._getframe(1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,7 +60,11 @@ class MarkingOwnCode(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         nodes = tracing.tracer.graph.nodes
         before = len(nodes)
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except GuardOnDataDependentSymNode as error:
+            self.unanswered = error
+            raise
         for node in itertools.islice(reversed(nodes), len(nodes) - before):
             node.meta[_MARK] = True
         return result

@@ -90,6 +90,8 @@ def _traced(flat: FlatDecoder, region: Region, twins: dict[str, Twin]) -> Trace:
         log.listen(sizes[0].node.shape_env)
         with MarkingOwnCode() as own_code:
             outputs = forward(*inputs)
+        if caught := log.unanswered or own_code.unanswered:
+            raise caught  # the model caught it, and went on along a path that it never takes when it runs
         unheard.extend([HAS_PAST] if own_code.has_run and region.past is None else [])
         return outputs
 

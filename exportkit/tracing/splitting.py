@@ -74,7 +74,7 @@ class _Offsets:
     def _sums_up(self, node: torch.fx.Node) -> bool:
         before, after = set().union(*map(self._axes, node.all_input_nodes)), self._axes(node)
         if not after <= _CALL:
-            return False  # a selection of tokens, as for an expert
+            return True  # a selection by value, whose size and order depend on the whole call
         return (B in before and B not in after) or (bool(before & {S, T}) and not after & {S, T})
 
     def _works_along_the_call(self, node: Any, name: str) -> bool:
@@ -87,7 +87,8 @@ class _Offsets:
         source = (
             next(iter(self._shapes(node.args[0])), []) if node.args and isinstance(node.args[0], torch.fx.Node) else []
         )
-        given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+        defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+        given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
         axes = [-1] if name.startswith("conv") else tree_leaves(given.get("dim", given.get("dims", [])))
         if name in _NAME_AXES_ONLY or not source or (name in ("slice", "narrow") and self._shapes(node) == [source]):
             return False
