@@ -295,6 +295,7 @@ def test_two_threads_export_an_operator_that_falls_back(tmp_path):
         assert_close(exportkit.load(folder)(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
 
 
+@pytest.mark.slow
 def test_a_model_may_hold_complex_and_bf16_constants_and_read_its_values(out):
     model = tiny_model("llama", num_hidden_layers=1)
     mlp = model.model.layers[0].mlp

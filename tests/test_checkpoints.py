@@ -102,6 +102,7 @@ def test_an_adapter_is_applied(form, checkpoint, tmp_path, out):
     assert form == "merged" or torch.equal(adapted(IDS).logits, expected)
 
 
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_gives_its_text_decoder(tmp_path, out):
     vision = {
         "hidden_size": 16,
@@ -122,6 +123,7 @@ def test_a_multimodal_checkpoint_gives_its_text_decoder(tmp_path, out):
     assert b"vision" not in (out / "onnx" / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_ordinary_paths_and_the_same_bytes_each_time(checkpoint, folder, tmp_path):
     """A read-only snapshot of links, named by its config.json, under a home with a space and an accent."""
     snapshot = tmp_path / "the café" / "snapshot"
@@ -148,6 +150,7 @@ def test_ordinary_paths_and_the_same_bytes_each_time(checkpoint, folder, tmp_pat
 
 
 @pytest.mark.parametrize(("options", "name"), [({}, "onnx/model.onnx"), ({"format": "pt2"}, "model.pt2")])
+@pytest.mark.slow
 def test_no_source_path_reaches_a_graph(options, name, exported):
     content = (exported("llama", **options)[1] / name).read_bytes()
     assert not any(text in content for text in (b"site-packages", b".py", os.getcwd().encode(), b"pytest-"))

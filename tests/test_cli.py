@@ -44,6 +44,7 @@ def test_a_traceback_shows_only_when_verbose(tmp_path):
     assert "Traceback" in cli("check", tmp_path / "nothing", "--verbose").stderr
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_exported_is_exit_3(tmp_path, out):
     done = cli("export", save_checkpoint(tiny_model("openai-gpt"), tmp_path / "source"), "-o", out)
     assert (done.returncode, done.stderr.splitlines()[-1][:33]) == (3, "Error: The model returns no cache")
@@ -68,6 +69,7 @@ def test_generate_streams_eagers_answer_to_a_chat(folder, checkpoint):
     assert cli("generate", folder, "Hi", "--chat", "--max-new-tokens", 8).stdout.split() == expected.split()
 
 
+@pytest.mark.slow
 def test_generate_follows_the_folders_beams_and_stop_strings(folder, checkpoint, tmp_path):
     settings = {"num_beams": 3, "num_return_sequences": 2, "stop_strings": ["zz"]}
     edit_json((edited := copy_of(folder, tmp_path)) / "generation_config.json", **settings)
@@ -88,6 +90,7 @@ def test_a_report_never_overwrites_what_is_checked(folder, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_bench_reports_both_sides(folder):
     done = cli("bench", folder, "--prompt-tokens", 12, "--new-tokens", 3, "--rounds", 1)
     assert done.stdout.count("tokens/s") == 2, done.stderr

@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from helpers import assert_all_passed, assert_close, operators, tokens
+from helpers import assert_all_passed, assert_close, operators, slow_if, tokens
 
 import exportkit
 from models import table
@@ -24,9 +24,10 @@ SPREAD = {  # how often each kind of fusion applies
     "lfm2": (1, 2, 9, 6, 4, 0, 0),
     "inkling2_text": (0, 0, 21, 0, 7, 6, 0),  # torch compares strides while it is traced
 }
+QUICK = ("gemma2", "gpt_oss", "bloom", "mpt", "qwen3_next", "lfm2")
 
 
-@pytest.mark.parametrize("model_type", SPREAD)
+@pytest.mark.parametrize("model_type", slow_if(SPREAD, lambda name: name not in QUICK))
 def test_a_family_passes_with_its_fusions(model_type, out):
     result = exportkit.export(tiny_model(model_type), out)
     assert_all_passed(result.report)
@@ -37,15 +38,18 @@ def test_a_family_passes_with_its_fusions(model_type, out):
     ]
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_experts_in_standard_onnx(out):
     assert_all_passed(exportkit.export(tiny_model("granitemoehybrid"), out, target="portable").report)
     onnx.checker.check_model(str(out / "onnx" / "model.onnx"), full_check=True)
 
 
+@pytest.mark.slow
 def test_a_scan_in_a_pt2_program(out):
     assert_all_passed(exportkit.export(tiny_model("mamba2", num_hidden_layers=1), out, format="pt2").report)
 
 
+@pytest.mark.slow
 def test_a_scan_is_right_at_any_length(exported):
     model, folder = exported("qwen3_next")
     lm = exportkit.load(folder)
@@ -53,6 +57,7 @@ def test_a_scan_is_right_at_any_length(exported):
         assert_close(lm(tokens(1, length)).logits, model(tokens(1, length)).logits)
 
 
+@pytest.mark.slow
 def test_an_unfused_layer_says_why(out):
     result = exportkit.export(tiny_model("llama", head_dim=12), out)
     assert result.notes == ["Standard operators in attention layers 0, 1, 2: its head size, 12, is no multiple of 8."]
@@ -63,6 +68,7 @@ def test_attention_that_looks_ahead_is_never_fused_as_causal(out):
     assert "not known to be causal" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_the_graph_does_not_grow_with_the_experts(tmp_path):
     sizes = [
         operators(
@@ -74,10 +80,12 @@ def test_the_graph_does_not_grow_with_the_experts(tmp_path):
     assert sizes[0]["Loop"] == 6
 
 
+@pytest.mark.slow
 def test_an_operator_outside_our_table_goes_through_torch_onnx(out):
     assert_all_passed(exportkit.export(tiny_model("llama", hidden_act="mish"), out).report)
 
 
+@pytest.mark.slow
 def test_writes_through_a_view_are_kept(out):
     def halve_some(_, args, output):
         output[..., :8].mul_(0.5)
@@ -102,6 +110,7 @@ def test_every_type_has_a_config_and_a_new_one_shows_as_untried(monkeypatch):
     assert table.untried() == ["olmo"]
 
 
+@pytest.mark.slow
 def test_layers_add_no_shape_arithmetic(tmp_path):
     few, many = (
         operators(exportkit.export(tiny_model("llama", num_hidden_layers=n), tmp_path / str(n), check=False).path)

@@ -8,7 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from helpers import assert_all_passed, assert_close, needs_v5, rope_model, save_checkpoint, tiny_tokenizer, tokens
+from helpers import (
+    assert_all_passed,
+    assert_close,
+    needs_v5,
+    rope_model,
+    save_checkpoint,
+    slow_if,
+    tiny_tokenizer,
+    tokens,
+)
 
 import exportkit
 from exportkit import InputError, compat
@@ -41,7 +50,7 @@ def pair(exported):
     return exportkit.load(folder), model
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_if(KINDS, lambda kind: kind in ("pt2", "portable")))
 def test_each_way_of_decoding(kind, exported):
     model, folder = exported("llama", **KINDS[kind])
     lm = exportkit.load(folder, threads=1, providers=["CPUExecutionProvider"])
@@ -132,7 +141,7 @@ def test_decoding_writes_into_the_same_buffers(pair):
     assert (cache.state["0.key"].data_ptr(), cache.get_seq_length()) == (address, 5)
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "pt2"}], ids=str)
+@pytest.mark.parametrize("options", slow_if([{}, {"format": "pt2"}], bool), ids=str)
 def test_embeddings_in_and_hidden_states_out(options, exported, caplog, monkeypatch):
     model, folder = exported("gemma", inputs_embeds=True, hidden_states=True, **options)
     assert_all_passed(report := exportkit.check(folder, model, scenarios=["decode", "left-pad-row0"]))

@@ -74,6 +74,7 @@ def test_an_export_keeps_the_layers_apart(edit, out):
     assert_close(lm(tokens(2, 7)).logits, model(tokens(2, 7)).logits)
 
 
+@pytest.mark.slow
 def test_a_layer_whose_inner_values_escape_is_traced_in_full(out):
     model, kept = tiny_model("llama"), {}
     for layer in model.model.layers:

@@ -47,6 +47,7 @@ def test_both_sides_take_each_others_cache(exported):
     }
 
 
+@pytest.mark.slow
 def test_large_logits_are_no_fault_and_hide_none(out):
     model = tiny_model("llama")
     model.lm_head.weight.data *= 200
@@ -68,6 +69,7 @@ def test_tokens_that_amplify_rounding_are_no_alarm(exported, monkeypatch):
     assert "rounding alone" in scenario.reason
 
 
+@pytest.mark.slow
 def test_a_failed_export_publishes_nothing_and_names_the_stage(out, monkeypatch):
     def wrong_scale(graph):
         node = graph.nodes("GroupQueryAttention")[0]
@@ -109,6 +111,7 @@ def test_other_weights_are_not_blamed_on_the_exporter(exported):
     assert "made from other weights" in report.notes[-1]
 
 
+@pytest.mark.slow
 def test_a_wrong_patch_is_caught_and_blamed(out, monkeypatch):
     wrong = Patch("wrong", "", (Replace(f"{MODELS}:rotate_half", to(lambda x: x)),))
     monkeypatch.setattr(engine, "PATCHES", (*engine.PATCHES, wrong))
@@ -124,6 +127,7 @@ def test_a_wrong_translation_is_blamed(out, monkeypatch):
         exportkit.export(tiny_model("llama", num_hidden_layers=1), out)
 
 
+@pytest.mark.slow
 def test_code_that_differs_while_tracing_is_blamed(out):
     model = tiny_model("llama", num_hidden_layers=1)
     model.lm_head.register_forward_hook(lambda _, args, logits: logits * (2 if torch.compiler.is_exporting() else 1))
@@ -177,6 +181,7 @@ def test_prompts_add_kl_agreement_and_the_first_changed_token(folder, checkpoint
     assert bad.first_difference >= 1  # the first token needs no past
 
 
+@pytest.mark.slow
 def test_the_replay_command_runs_one_case(folder, checkpoint, tmp_path):
     graph = faulty_graph(folder, FAULTS["the mask ignored"][0], tmp_path)
     failure = exportkit.check(graph, checkpoint, scenarios="left-pad-row1").failures[0]

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from helpers import assert_close, run_python
+from helpers import assert_close, run_python, slow_if
 from torch._dynamo.exc import UserError
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree
@@ -45,9 +45,10 @@ WITHOUT_ITS_PATCH = {
     "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
     "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
 }
+COSTLY = ("scans", "sparse-indexer", "linear-cache")
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+@pytest.mark.parametrize("patch", slow_if(PATCHES, lambda patch: patch.name in COSTLY), ids=lambda patch: patch.name)
 def test_each_case_needs_its_patch_and_passes_with_it(patch):
     if not patch.applies:
         pytest.skip(patch.otherwise)
@@ -168,6 +169,7 @@ def test_a_thread_waits_for_a_trace_however_long(monkeypatch):
     assert order == ["traced", "stock"]
 
 
+@pytest.mark.slow
 def test_export_works_inside_a_patched_block(out):
     model = tiny_model("mistral", num_hidden_layers=1)
     with exportkit.patched():

@@ -39,6 +39,7 @@ def test_fp16_halves_the_weights_and_the_cache(model_type, target, out):
 
 
 @pytest.mark.parametrize(("factor", "kept"), [(1e4, True), (30, False)])
+@pytest.mark.slow
 def test_fp16_keeps_in_fp32_what_would_overflow(factor, kept, out):
     """At 1e4 the residual stream passes 1e5. At 30 it passes 300, where only a norm's square overflows."""
     model = tiny_model("llama")
@@ -83,6 +84,7 @@ def test_a_cache_fault_cannot_hide_in_the_rounding(quantized, tmp_path):
     assert failure.divergence.tensor == "present.2.value"
 
 
+@pytest.mark.slow
 def test_a_fault_made_while_quantizing_is_blamed_on_that_stage(out, monkeypatch):
     def with_wrong_scale(graph, calibration):
         store_in_blocks(graph, calibration)
@@ -93,6 +95,7 @@ def test_a_fault_made_while_quantizing_is_blamed_on_that_stage(out, monkeypatch)
         exportkit.export(tiny_model("llama", num_hidden_layers=1), out, quantize="int8")
 
 
+@pytest.mark.slow
 def test_a_budget_raises_matrices_until_it_is_met(quantized, out):
     _, source, results = quantized
     budget = results["int4"].report.quality.kl / 3
@@ -107,6 +110,7 @@ def test_a_budget_that_cannot_be_met_fails(quantized, out):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_one_huge_channel_shows_in_the_report(quantized, out, tmp_path):
     model = tiny_model("llama", num_hidden_layers=3, vocab_size=1024, tie_word_embeddings=True)
     for layer in model.model.layers:  # the same function, but each block of down_proj now holds an outlier
@@ -119,6 +123,7 @@ def test_one_huge_channel_shows_in_the_report(quantized, out, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "options"), [("gpt2", {"inputs_embeds": True}), ("mixtral", {"logits": "last"})]
 )
+@pytest.mark.slow
 def test_transposed_weights_experts_and_odd_widths(model_type, options, out):
     width = {"n_embd": 80, "n_head": 2} if model_type == "gpt2" else {"intermediate_size": 40}
     model = tiny_model(model_type, **width)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import assert_close
+from helpers import assert_close, slow_if
 from sized import Eager, Graph, logits_after, with_sizes, with_visible
 
 import exportkit
@@ -52,7 +52,7 @@ def random_layer(draw):
     return draw.choice([(branch, condition), (select, None), (leave, None)])
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 1 else ()) for seed in range(16)])
+@pytest.mark.parametrize("seed", slow_if(range(16), lambda seed: seed > 1))
 def test_an_export_is_right_or_loud(seed, out):
     draw = random.Random(seed)
     kind, window, visible = random_mask(draw)

@@ -118,6 +118,7 @@ def test_assert_parity(folder, checkpoint, tmp_path):
         assert_parity(faulty_graph(folder, FAULTS["a stale cache"][0], tmp_path), checkpoint, scenarios="empty-past")
 
 
+@pytest.mark.slow
 def test_the_plugin_gives_one_test_for_each_scenario(folder, checkpoint, tmp_path):
     graph = faulty_graph(folder, FAULTS["the mask ignored"][0], tmp_path)
     options = [f"--parity={graph}", f"--parity-model={checkpoint}", "--parity-skip=*-padded", "--parity-skip=right-*"]
