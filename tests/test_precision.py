@@ -162,3 +162,9 @@ def test_error_compensation_beats_plain_rounding():
 def test_calibration_never_sees_the_held_out_text():
     words = text.read("held_out").split()
     assert not any(" ".join(words[start : start + 6]) in text.read("calibration") for start in range(len(words) - 6))
+
+
+def test_a_computed_table_stays_exact(out):
+    model = tiny_model("codegen", num_hidden_layers=1)
+    assert_all_passed(exportkit.export(model, out, quantize="int8").report)
+    assert not any("embed_positions.codes" in each.name for each in graph_of(out).graph.initializer)

@@ -20,10 +20,16 @@ def weights_of(graph: Graph) -> list[Value]:
     return [each for each in graph.g.graph.initializers.values() if "tensor" in each.meta and each.uses()]
 
 
+def _parameters(graph: Graph) -> list[Value]:
+    """Without the buffers: a computed table, as of sines and cosines, stays exact."""
+    parameters = {id(parameter) for parameter in graph.skeleton.model.parameters()}
+    return [weight for weight in weights_of(graph) if id(weight.meta["tensor"]) in parameters]
+
+
 def compressible(graph: Graph) -> list[Value]:
-    """The weights that only lookups and matrix products read, and those in one orientation."""
+    """The parameters that only lookups and matrix products read, and those in one orientation."""
     found = []
-    for weight in weights_of(graph):
+    for weight in _parameters(graph):
         products = [node for node in weight.consumers() if node.op_type == "Linear" and node.inputs[0] is not weight]
         orientations = {node.attributes["transposed"].value for node in products} | ({0} if _lookups(weight) else set())
         only_these = len(products) + len(_lookups(weight)) == len(weight.uses())
@@ -36,9 +42,8 @@ def compressible(graph: Graph) -> list[Value]:
 
 def incompressible(graph: Graph) -> list[Value]:
     """The other parameters that are matrices, with two long axes. A bias or a short convolution is none."""
-    parameters = {id(parameter) for parameter in graph.skeleton.model.parameters()}
-    parameters -= {id(weight.meta["tensor"]) for weight in compressible(graph)}
-    others = (weight for weight in weights_of(graph) if id(weight.meta["tensor"]) in parameters)
+    compressed = {id(weight.meta["tensor"]) for weight in compressible(graph)}
+    others = (weight for weight in _parameters(graph) if id(weight.meta["tensor"]) not in compressed)
     return [weight for weight in others if sum(size >= BLOCK for size in dims(weight)) > 1]
 
 
