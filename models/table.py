@@ -59,7 +59,8 @@ def write_table(results, seeds, page):
     fused = sum("attention" in results[name, "ort"].get("fusions", {}) for name in usable)
     lines = [
         f"transformers {transformers.__version__} has {len(rows)} decoder-only types. For {len(usable)}, eager agrees",
-        f"with itself and can be the reference. Seeds checked: {seeds} on `ort`, and 1 on the others.",
+        "with itself and can be the reference."
+        + (f" Seeds checked: {seeds} on `ort`, and 1 on the others." if seeds > 1 else " One seed was checked."),
         "fp16 and int8 are on the default target.",
         "",
         "| variant | pass every scenario | of the hybrid and recurrent ones |",
