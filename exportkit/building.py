@@ -27,12 +27,12 @@ from exportkit.probe import probe
 from exportkit.quantize import half, text
 from exportkit.quantize.allocation import FULL, Allocation
 from exportkit.quantize.calibrate import Calibration
+from exportkit.quantize.findings import some
 from exportkit.quantize.fingerprints import fingerprints, read_in_part
 from exportkit.quantize.nbits import store_in_blocks
 from exportkit.quantize.products import respell_products
 from exportkit.quantize.streaming import Streaming, Tensor
 from exportkit.quantize.tables import compressible, incompressible, weights_of
-from exportkit.quantize.tie import some
 from exportkit.report import Report
 from exportkit.resources import require_disk
 from exportkit.runtime.folder import open_folder

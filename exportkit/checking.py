@@ -24,6 +24,7 @@ from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.scenarios import Scenario, scenarios_for
 from exportkit.probe import Probe, probe
+from exportkit.quantize.findings import Findings
 from exportkit.report import QUALITY, WEIGHTS, Report, ScenarioResult
 from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.edits import exact_activations, expose_sums
@@ -130,21 +131,22 @@ class Checker:
 
         return Tie(read_contents(files), listed, self._options)
 
-    def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie) -> Report:
+    def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None) -> Report:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
         report = Report(str(self._path), self._source.name, *subject.tolerance, gates=self._options.gates)
         report.max_kl = self._options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
-        reference = partial(self._rounded, tie) if tie.contents.matrices else self._eager
+        reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self._eager
         report.scenarios = run_scenarios(reference, subject, self._plan)
         if self._probed.cache_failure:
             report.notes.append(
                 f"The unpatched model can't use a cache ({self._probed.cache_failure}), so the reference is its pass "
                 "without one, and only logits are compared."
             )
-        self._add_weights(report, tie)
+        if tie:
+            self._add_weights(report, tie)
         with _measuring(report):
             self._add_prompts(report, deployed)
-            is_quantized = tie.contents.matrices or tie.contents.unread
+            is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
             if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
                 self._add_quality(report, deployed)
         return report
@@ -157,9 +159,7 @@ class Checker:
                 "The scenarios compare with eager on the same rounded weights; the KL, with the original."
             )
             tie.problems += self._merge_problems(max(report.tolerance, TOLERANCE["fp32"].limit))
-        report.notes += tie.notes
-        if tie.problems:
-            report.scenarios.insert(0, ScenarioResult(WEIGHTS, "failed", "; ".join(tie.problems)))
+        tie.add_to(report)
 
     def _merge_problems(self, limit: float) -> list[str]:
         """Rounded weights go into the model with its adapter merged. That has to be the model as its user runs it."""
@@ -236,16 +236,21 @@ class Checker:
         return again.passed
 
     def _as_exported(self, manifest: Manifest, fresh: bool) -> Report:
-        rounded = manifest.onnx_graphs(self._path) if manifest.options.rounds_weights else []
-        tie = self._tie(rounded, manifest.graph.quantized)
-        if manifest.weights and not fresh:
-            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
-        elif rounded and not manifest.weights:
+        if not manifest.options.rounds_weights:
+            report, findings = self._of_folder(manifest, None), Findings()
+            if manifest.weights and not fresh:
+                findings.compare_fingerprints(self._source.skeleton(), manifest.weights)
+            findings.add_to(report)
+            return report
+        tie = self._tie(manifest.onnx_graphs(self._path), manifest.graph.quantized)
+        if not manifest.weights:
             compared = "the stored codes" if manifest.options.quantize else "the graph's outputs"
             tie.notes.append(
                 f"This folder is of format version 1, which has no fingerprints, so only {compared} tie it to the "
                 "model's weights. A change smaller than the rounding can go unseen: export again to rule it out."
             )
+        elif not fresh:
+            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
     def of_edited_export(self, manifest: Manifest) -> Report:
@@ -258,10 +263,10 @@ class Checker:
             tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
-    def _of_folder(self, manifest: Manifest, tie: Tie) -> Report:
+    def _of_folder(self, manifest: Manifest, tie: Tie | None) -> Report:
         self._manifest, options = manifest, manifest.options
         opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
-        exact = partial(opened, exact_activations) if tie.contents.matrices else opened
+        exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
         report = self._report(Subject(exact, self._tolerance(options.dtype), inside, manifest), opened, tie)
         if options.target == "web":

@@ -1,6 +1,7 @@
 """What exportkit needs of the machine that it runs on."""
 
 import os
+import subprocess
 import sys
 
 import onnxruntime
@@ -34,8 +35,12 @@ def test_an_old_onnxruntime_is_refused_only_for_a_graph_that_it_would_have_to_ru
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP")
 @pytest.mark.parametrize(("own", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "77"}, "77")])
-def test_a_command_shortens_torchs_spinning_unless_the_user_chose(own, spins, monkeypatch):
+def test_a_busy_machine_shortens_torchs_spinning_unless_the_user_chose(own, spins, monkeypatch):
     for name in {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
         monkeypatch.delenv(name)
-    done = run_python("-m", "exportkit", "patches", env=own | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            done = run_python("-m", "exportkit", "patches", env=own | {"OMP_DISPLAY_ENV": "VERBOSE"})
+        finally:
+            busy.kill()
     assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr

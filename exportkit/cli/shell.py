@@ -14,12 +14,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import typer
 
 from exportkit.errors import ExportkitError, brief
 from exportkit.progress import log
 
 INTERRUPTED = 130
+_GLANCE = 0.1  # seconds
+_HALF_A_CORE = 50  # percent
 
 
 def prepare_streams() -> None:
@@ -37,9 +40,12 @@ def shorten_spinning() -> None:
     """Make torch's threads sleep soon when they wait for each other. OpenMP reads this once, as torch is imported.
 
     By default they spin for milliseconds at the end of each operator. If another process has taken a core, they spin
-    while the thread that they wait for can't run, and an eager model is ten times slower or worse.
+    while the thread that they wait for can't run, and an eager model is ten times slower or worse. On an idle
+    machine they keep spinning, since waking them costs up to a third of the time.
     """
-    if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
+    if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"} & os.environ.keys():
+        return
+    if sum(psutil.cpu_percent(_GLANCE, percpu=True)) >= _HALF_A_CORE:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ["GOMP_SPINCOUNT"] = "1000"  # GNU's OpenMP then still spins for the microseconds between operators
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from exportkit.loading.weights import Skeleton
-from exportkit.manifest import Fingerprint, QuantizedMatrix
+from exportkit.manifest import QuantizedMatrix
 from exportkit.options import CheckOptions
-from exportkit.quantize.fingerprints import changed_weights
+from exportkit.quantize.findings import Findings, some
 from exportkit.quantize.matching import match
 from exportkit.quantize.readback import Placement, as_listed, install, misfits
 from exportkit.quantize.stored import Contents
@@ -19,37 +17,14 @@ from exportkit.quantize.stored import Contents
 _OWN_GATES = "set bounds of your own with --tolerance and --max-kl"
 
 
-def some(names: Iterable[str]) -> str:
-    first, *others = names
-    return f"{first} and {len(others)} more" if others else first
-
-
 @dataclass
-class Tie:
-    """Gathers the findings. Any of `problems` fails the check."""
+class Tie(Findings):
+    """Adds to the findings what the stored codes show."""
 
     contents: Contents
     listed: dict[str, QuantizedMatrix] | None  # by the manifest. Without one, matrices are matched by value
     options: CheckOptions
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     _placements: Sequence[Placement] | None = None
-
-    def compare_fingerprints(self, skeleton: Skeleton, recorded: dict[str, Fingerprint]) -> None:
-        changed, absent = changed_weights(skeleton, recorded)
-        if changed:
-            names = sorted(changed, key=changed.__getitem__, reverse=True)
-            most = changed[names[0]]
-            how = f"by up to {most:.1e} of a weight's norm" if math.isfinite(most) else "by a shape or an adapter"
-            self.problems.append(
-                f"the graph was made from other weights: this model differs in {some(names)}, {how}. Pass the model "
-                "that was exported, or export again"
-            )
-        if absent:
-            self.notes.append(
-                f"This model has no weight named {some(absent)}, as under another version of transformers, so a change "
-                "smaller than the rounding would go unseen there. Export again to tie the graph to this model."
-            )
 
     def round_like_graph(self, model: torch.nn.Module) -> None:
         """Give the model the graph's rounded weights. The first call also confirms that they are the model's."""
