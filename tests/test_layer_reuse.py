@@ -51,7 +51,7 @@ EDITS = {
     "its index, on a path not taken": lambda layers: [by_index_and_length(layer) for layer in layers],
     "a threshold": lambda layers: after(layers, lambda x, limit: x.shape[1] > limit),
     "a threshold on the left": lambda layers: after(layers, lambda x, limit: limit / 2 < 0.5 * x.size(1)),
-    "a threshold on a product": lambda layers: after(layers, lambda x, limit: x.numel() // (64 * limit) > 0),
+    "a threshold on a product": lambda layers: after(layers, lambda x, limit: x.numel() // (99 * limit) > 0),
     "a threshold on a maximum": lambda layers: after(layers, lambda x, limit: torch.sym_max(x.size(1), limit) != limit),
     "which size it reads": lambda layers: after(layers, lambda x, limit: x.shape[limit == 300] > 1000),
 }
