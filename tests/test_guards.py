@@ -55,9 +55,7 @@ def test_the_graph_asserts_the_guard_itself(name, format, out):
     for call in inside:
         assert_close(logits_after(graph, *call), logits_after(Eager(model), *call))
     for batch, lengths in outside:
-        with pytest.raises(
-            Exception, match=r"the_model_needs|The model needs|Guard failed|Expected input at .* to be <="
-        ):
+        with pytest.raises(Exception, match=r"the_model_needs|The model needs|Guard failed"):
             logits_after(graph, batch, lengths)
         cache = lm(tokens(batch, lengths[0])).cache if len(lengths) > 1 else None
         with pytest.raises(InputError, match=r"branches at test_guards.py|can represent 200"):

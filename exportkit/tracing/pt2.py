@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.node import map_arg
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from exportkit.guards import FUNCTIONS, INFIX, fold
@@ -79,6 +80,9 @@ def deployable(trace: Trace) -> Any:
             for node in [node for node in module.graph.nodes if _refuses_small_sizes(node, sizes)]:
                 module.graph.erase_node(node)
     _assert_guards(trace)
+    if trace.spec.guards:  # the tracer's upper bounds follow from them only for a past of 2 or more
+        ranges = trace.program.range_constraints
+        ranges.update(dict.fromkeys(ranges, ValueRanges(0, int_oo)))
     return _unbounded(trace.program)
 
 
