@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_close, tokens
+from helpers import assert_close, slow_if, tokens
 from sized import Eager, Graph, logits_after
 
 import exportkit
@@ -64,9 +64,7 @@ def test_a_layer_that_differs_gets_its_own_trace(edit):
     assert twins_of(model) == ["model.layers.1", "model.layers.3"]
 
 
-@pytest.mark.parametrize(
-    "edit", [pytest.param(edit, marks=() if edit == "its index" else pytest.mark.slow) for edit in EDITS]
-)
+@pytest.mark.parametrize("edit", slow_if(EDITS, lambda edit: edit != "its index"))
 def test_an_export_keeps_the_layers_apart(edit, out):
     model = tiny_model("llama", num_hidden_layers=4)
     EDITS[edit](model.model.layers)

@@ -1,5 +1,7 @@
 """What a user has done to a live model reaches both the reference and the graph, or is refused."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -14,6 +16,7 @@ from exportkit.loading.source import open_source
 from models.tiny import tiny_model
 
 IDS = tokens(2, 6)
+WRAPPINGS = [lambda hook: hook, partial, torch.no_grad()]
 
 
 def small():
@@ -44,11 +47,12 @@ def test_a_registered_attention_function_is_kept(tmp_path, out, monkeypatch):
     assert_copied(tmp_path / "source", model)
 
 
+@pytest.mark.parametrize("wrap", WRAPPINGS)
 @pytest.mark.parametrize("look_up", [lambda table, key: table.get(key, 0), lambda table, key: table[key]])
-def test_a_hook_that_looks_its_module_up_is_refused(look_up, out):
+def test_a_hook_that_looks_its_module_up_is_refused(look_up, wrap, out):
     model = small()
     steering = {model.model.layers[0].mlp: 3.0}
-    model.model.layers[0].mlp.register_forward_hook(lambda module, _, output: output + look_up(steering, module))
+    model.model.layers[0].mlp.register_forward_hook(wrap(lambda module, _, output: output + look_up(steering, module)))
     with pytest.raises(exportkit.InputError, match="acts differently on a copy of its module"):
         exportkit.export(model, out)
 
@@ -73,10 +77,11 @@ def test_a_hook_on_a_wrapper_is_kept(wrap):
 
 
 @pytest.mark.parametrize("part", ["q_proj", "q_proj.base_layer", "q_proj.lora_B.default"])
-def test_a_hook_on_an_adapted_module_outlives_the_merge(part):
+@pytest.mark.parametrize("wrap", WRAPPINGS)
+def test_a_hook_on_an_adapted_module_outlives_the_merge(part, wrap):
     model = adapted()
     hooked = model.get_base_model().get_submodule(f"model.layers.0.self_attn.{part}")
-    hooked.register_forward_hook(lambda module, args, output: output * 2)
+    hooked.register_forward_hook(wrap(lambda module, args, output: output * 2))
     assert_copied(model, model)
 
 

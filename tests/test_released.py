@@ -9,7 +9,7 @@ import tarfile
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_all_passed, cli, copy_of, graph_of, needs_v5, save_checkpoint
+from helpers import ROOT, assert_all_passed, cli, copy_of, graph_of, needs_v5, save_checkpoint, slow_if
 from released.interface import describe
 from released.write import EXPORTS
 
@@ -22,7 +22,7 @@ pytestmark = needs_v5  # the source checkpoints are in its format
 
 
 def mostly_slow(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
+    return slow_if(names, lambda name: name not in QUICK)
 
 
 @pytest.fixture(scope="module", params=[path.name.removesuffix(".tar.xz") for path in RELEASED.glob("*.tar.xz")])

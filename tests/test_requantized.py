@@ -199,6 +199,16 @@ def test_an_edited_graph_is_not_taken_at_the_manifests_word(exported, tmp_path):
     torch.testing.assert_close(logits, model(ids).logits[:, 5:].detach(), rtol=0, atol=0.02 * float(logits.abs().max()))
 
 
+@pytest.mark.parametrize("setting", ["block_size", "N"])
+def test_a_kernel_setting_of_zero_is_bad_input(setting, exported, tmp_path):
+    model, folder = exported()
+    graph = requantized(folder)
+    node = next(node for node in graph.graph.node if node.op_type == "MatMulNBits")
+    next(each for each in node.attribute if each.name == setting).i = 0
+    with pytest.raises(InputError, match="can't load"):
+        exportkit.check(saved(graph, tmp_path), model, **QUICK)
+
+
 def test_allowing_edits_does_not_allow_damage(exported, tmp_path):
     model, folder = exported()
     assert_close(exportkit.load(folder, allow_edits=True)(tokens(1, 4)).logits, model(tokens(1, 4)).logits)

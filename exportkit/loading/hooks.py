@@ -12,10 +12,16 @@ from typing import Any
 
 import torch
 
-from exportkit import compat
 from exportkit.errors import InputError
 
 Module = torch.nn.Module
+
+
+def _is_own(hook: Callable[..., Any]) -> bool:
+    """transformers' and peft's hooks are known to work in a copy, and to outlive a merge."""
+    while isinstance(hook, partial):
+        hook = hook.func
+    return not str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
 
 
 def _own_hooks(module: Module) -> list[tuple[dict[int, Any], int]]:
@@ -24,7 +30,7 @@ def _own_hooks(module: Module) -> list[tuple[dict[int, Any], int]]:
         (table, key)
         for table in (module._forward_pre_hooks, module._forward_hooks)
         for key, hook in table.items()
-        if str(getattr(hook, "__module__", "")).partition(".")[0] not in compat.LIBRARIES
+        if _is_own(hook)
     ]
 
 
