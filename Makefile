@@ -3,10 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
 OLD := 4.47.1 4.57.6
-CORE := tests/test_patches.py tests/test_cache.py tests/test_export.py
+CORE := tests/patching/test_patches.py tests/cache/test_cache.py tests/pipeline/test_export.py
 NEW := 3.14
 NEW_PYTHON := .cache/python-$(NEW)/bin/python
-NEW_TESTS := $(CORE) tests/test_released.py tests/test_layer_reuse.py
+NEW_TESTS := $(CORE) tests/test_released.py tests/tracing/test_layer_reuse.py
 
 export ORT_DISABLE_TELEMETRY := 1
 

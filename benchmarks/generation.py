@@ -10,7 +10,7 @@ import transformers
 import exportkit
 from benchmarks.peers import checkpoint, exported
 from benchmarks.support import SESSIONS, THREADS, in_turns, ours, rotating, settle, summary
-from exportkit.bench import timed
+from exportkit.cli.bench import timed
 
 PROMPT, NEW = 32, 64
 

@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks.peers import checkpoint, exported
 from benchmarks.support import Loop, graph_bytes, in_turns, ours, summary
-from exportkit.quantize.text import read
+from exportkit.tasks.texts import read
 
 
 def run():

@@ -7,7 +7,7 @@ import torch
 import exportkit
 from benchmarks.peers import exported
 from benchmarks.support import SESSIONS, THREADS, Loop, graph_bytes, in_turns, ours, rotating, settle, summary
-from exportkit.bench import timed
+from exportkit.cli.bench import timed
 
 
 def first_token_seconds(model):

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from exportkit.api import check, export, load
     from exportkit.cache.pytree import dynamic_shapes
     from exportkit.cache.traceable import TraceableCache
-    from exportkit.flat import FlatDecoder
+    from exportkit.contract.report import Report
     from exportkit.patching.engine import patched
-    from exportkit.report import Report
+    from exportkit.tasks.flat import FlatDecoder
 
 __all__ = [
     "ExportError",
@@ -32,8 +32,8 @@ __all__ = [
 
 # Imported on first use, so that `--help` and pytest's start-up never wait for torch.
 _HOMES = {
-    "FlatDecoder": "flat",
-    "Report": "report",
+    "FlatDecoder": "tasks.flat",
+    "Report": "contract.report",
     "TraceableCache": "cache.traceable",
     "check": "api",
     "dynamic_shapes": "cache.pytree",

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exportkit import progress
-from exportkit.errors import ExportError, InputError, ParityError
-from exportkit.manifest import MANIFEST, PARITY, Manifest, Origin
-from exportkit.options import (
+from exportkit.contract.manifest import MANIFEST, PARITY, Manifest, Origin
+from exportkit.contract.options import (
     CheckOptions,
     Dtype,
     Format,
@@ -25,10 +24,11 @@ from exportkit.options import (
     as_texts,
     require_flags,
 )
-from exportkit.prompts import read_prompts
-from exportkit.replay import add_replays
-from exportkit.report import Report
-from exportkit.resources import require_memory_for_check
+from exportkit.contract.report import Report
+from exportkit.errors import ExportError, InputError, ParityError
+from exportkit.parity.prompts import read_prompts
+from exportkit.pipeline.replay import add_replays
+from exportkit.system.resources import require_memory_for_check
 from exportkit.writing.publish import publishing
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Exported:
 def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
     progress.step("Loading the model")
     from exportkit.loading.source import open_source
-    from exportkit.modes import plain_torch
+    from exportkit.system.modes import plain_torch
 
     with plain_torch():
         source = open_source(model, **how)
@@ -94,11 +94,11 @@ def export(
     require_onnxruntime_for(options, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with publishing(destination, force) as folder, _opened(model, check, **how) as source:
-        from exportkit.building import build
+        from exportkit.pipeline.build import build
 
         manifest, report = build(source, options, folder), None
         if check:
-            from exportkit.checking import Checker
+            from exportkit.pipeline.checker import Checker
 
             try:
                 report = Checker(source, folder, CheckOptions()).of_export(manifest, fresh=True)
@@ -163,7 +163,7 @@ def check(
         model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.adapter
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with _opened(model, True, **how) as source:
-        from exportkit.checking import Checker
+        from exportkit.pipeline.checker import Checker
 
         checker = Checker(source, graph, options)
         if manifest is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from exportkit.report import Report
+    from exportkit.contract.report import Report
 
 
 class ExportkitError(Exception):
@@ -40,3 +41,9 @@ def brief(error: BaseException, limit: int = 300) -> str:
     text = " ".join(lines[:2]) if lines and lines[0].endswith((":", "indices")) else "".join(lines[:1])
     text = text or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some(names: Iterable[str]) -> str:
+    """The first of several names, and how many more there are."""
+    first, *others = names
+    return f"{first} and {len(others)} more" if others else first

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from exportkit.contract.options import PathLike
+    from exportkit.contract.report import Report
     from exportkit.loading.source import ModelLike
-    from exportkit.options import PathLike
-    from exportkit.report import Report
 
 __all__ = ["assert_parity"]
 

@@ -24,7 +24,8 @@ import torch
 import transformers
 
 import exportkit
-from exportkit import building, compat
+from exportkit.compat.transformers import versions
+from exportkit.pipeline import build as building
 from models.table import VARIANTS, write_table
 from models.tiny import tiny_model, types
 
@@ -33,7 +34,7 @@ ROOT = Path(__file__).parent.parent
 
 def fingerprint():
     files = [*(ROOT / "exportkit").rglob("*.py"), *(ROOT / "models").glob("*.toml"), ROOT / "models" / "tiny.py"]
-    content = b"".join(path.read_bytes() for path in sorted(files)) + repr(compat.versions()).encode()
+    content = b"".join(path.read_bytes() for path in sorted(files)) + repr(versions()).encode()
     return hashlib.sha256(content).hexdigest()[:12]
 
 

@@ -6,8 +6,8 @@ import importlib
 import torch
 
 import exportkit
-from exportkit import compat
-from exportkit.cache.layout import COUNTERS, is_state, rebuilt
+from exportkit.cache.walk import COUNTERS, is_state, rebuilt
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, CACHE_NAME, new_cache, returned_cache
 from exportkit.patching.engine import unpatched
 
 
@@ -21,8 +21,8 @@ def step_inputs(model, batch, new, past):
     """Keyword arguments for `new` tokens onto a cache that the stock model has filled with `past`."""
     ids = torch.randint(3, 100, (batch, max(past, 1) + new), generator=torch.Generator().manual_seed(past))
     with unpatched():
-        start = {} if compat.CACHE_HAS_LAYERS else {compat.CACHE_NAME: compat.new_cache(model.config)}
-        cache = compat.returned_cache(model(ids[:, :-new], use_cache=True, **start))
+        start = {} if CACHE_HAS_LAYERS else {CACHE_NAME: new_cache(model.config)}
+        cache = returned_cache(model(ids[:, :-new], use_cache=True, **start))
     if not past:
         cache = rebuilt(
             cache, lambda path, leaf: leaf[:, :, :0] if is_state(leaf) else 0 if path[-1] in COUNTERS else leaf
@@ -31,7 +31,7 @@ def step_inputs(model, batch, new, past):
         "input_ids": ids[:, -new:].clone(),
         "attention_mask": torch.ones(batch, past + new, dtype=torch.long),
         "position_ids": torch.arange(past, past + new).repeat(batch, 1),
-        compat.CACHE_NAME: cache,
+        CACHE_NAME: cache,
     }
 
 

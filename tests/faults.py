@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from exportkit.manifest import Digest, Manifest
+from exportkit.contract.manifest import Digest, Manifest
 
 
 class Surgeon:

@@ -14,11 +14,11 @@ import tokenizers
 import torch
 import transformers
 
-from exportkit import compat
+from exportkit.compat.transformers import IS_V5
 from models.tiny import tiny_model
 
 ROOT = Path(__file__).parent.parent
-needs_v5 = pytest.mark.skipif(not compat.IS_V5, reason="needs transformers 5")
+needs_v5 = pytest.mark.skipif(not IS_V5, reason="needs transformers 5")
 CHAT = "{% for message in messages %}[{{ message.content }}]{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 
 

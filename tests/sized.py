@@ -5,7 +5,7 @@ import onnxruntime
 import torch
 from helpers import tokens
 
-from exportkit import compat
+from exportkit.compat.transformers import CACHE_NAME, new_cache, returned_cache
 
 
 class Graph:
@@ -44,12 +44,12 @@ class Eager:
         self.model = model
 
     def empty(self, batch):
-        return compat.new_cache(self.model.config)
+        return new_cache(self.model.config)
 
     def __call__(self, ids, mask, positions, past):
         with torch.no_grad():
-            output = self.model(ids, mask, positions, **{compat.CACHE_NAME: past}, use_cache=True)
-        return output.logits, compat.returned_cache(output)
+            output = self.model(ids, mask, positions, **{CACHE_NAME: past}, use_cache=True)
+        return output.logits, returned_cache(output)
 
 
 def logits_after(runner, batch, lengths, padding=0):

@@ -12,7 +12,7 @@ import torch
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
-from exportkit.cache.layout import COUNTERS, counter, is_state, leaves, rebuilt, with_history
+from exportkit.cache.walk import COUNTERS, counter, is_state, leaves, rebuilt, with_history
 
 _GROWING = {"keys": 2, "values": 2, "key_cache": 2, "value_cache": 2, "compressed_states": 1}
 _UNDESCRIBED = {*vars(torch.nn.Module()), "_is_user_defined"}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from transformers import cache_utils
 
-from exportkit import compat
-from exportkit.cache.layout import COUNTERS, State, leaves, state_of, with_history
+from exportkit.cache.walk import COUNTERS, State, leaves, state_of, with_history
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5
+from exportkit.contract.spec import Slot
 from exportkit.errors import InputError
-from exportkit.spec import Slot
 
 # In transformers 4 these guess their length from which entries are zero, and some drop old entries uncounted.
-_UNCOUNTED = () if compat.IS_V5 else ("StaticCache", "HybridCache", "SinkCache")
+_UNCOUNTED = () if IS_V5 else ("StaticCache", "HybridCache", "SinkCache")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def _length(given: object, state: State, slots: tuple[Slot, ...]) -> int:
     keys = [slot for slot in slots if slot.name == "key" and slot.key in state]
     if not keys:
         return max((int(leaf) for path, leaf in leaves(given) if path[-1] in COUNTERS), default=0)
-    layers = getattr(given, "layers", None) if compat.CACHE_HAS_LAYERS else None
+    layers = getattr(given, "layers", None) if CACHE_HAS_LAYERS else None
     if not layers:
         return max(state[slot.key].shape[-2] for slot in keys)
     lengths = {int(layers[slot.layer].get_seq_length()) for slot in keys}

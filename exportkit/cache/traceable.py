@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from transformers import cache_utils
 
-from exportkit import compat
-from exportkit.cache.layout import is_state, rebuilt
+from exportkit.cache.walk import is_state, rebuilt
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5
 from exportkit.errors import InputError
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -44,7 +44,7 @@ class _Column(Sequence[Any]):
         setattr(self._layers[index], self._name, tensor)
 
 
-_Base: Any = cache_utils.DynamicCache if compat.CACHE_HAS_LAYERS else ListCache
+_Base: Any = cache_utils.DynamicCache if CACHE_HAS_LAYERS else ListCache
 _Layer: Any = getattr(cache_utils, "DynamicLayer", ListLayer)
 
 
@@ -101,7 +101,7 @@ class TraceableCache(_Base):
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> int | None:
         """No maximum, spelled as the installed transformers spells it."""
-        return -1 if compat.CACHE_HAS_LAYERS else None
+        return -1 if CACHE_HAS_LAYERS else None
 
     def to_legacy_cache(self) -> tuple[Pair, ...]:
         return tuple((layer.keys, layer.values) for layer in self.layers)
@@ -126,7 +126,7 @@ class TraceableCache(_Base):
 
         Zero does what it does in the installed transformers: nothing in 5, and empties the cache in 4.
         """
-        if max_length or not compat.IS_V5:
+        if max_length or not IS_V5:
             self._map(lambda tensor: tensor[..., :max_length, :])
 
     def batch_split(self, full_batch_size: int, split_size: int, *_: Any) -> list[Self]:

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from exportkit.cli.shell import command
+from exportkit.contract.options import Dtype, Format, Logits, Quantize, Target
 from exportkit.errors import ParityError
-from exportkit.options import Dtype, Format, Logits, Quantize, Target
 
 app = typer.Typer(
     help="Export Hugging Face decoders to ONNX or torch.export, and check them against eager PyTorch.",
@@ -56,7 +56,7 @@ def export(
     with command(verbose):
         from exportkit import api
         from exportkit.cli.results import show_export
-        from exportkit.render.terminal import show_report
+        from exportkit.parity.render.terminal import show_report
 
         try:
             exported = api.export(
@@ -107,7 +107,7 @@ def check(
     with command(verbose):
         from exportkit import api
         from exportkit.cli.results import report_files, write_reports
-        from exportkit.render.terminal import show_report
+        from exportkit.parity.render.terminal import show_report
 
         files = report_files({"json": json, "junit": junit, "markdown": markdown, "html": html}, prompts)
         report = api.check(
@@ -169,7 +169,7 @@ def bench(
         from exportkit import api
 
         exported = api.load(folder, providers=provider, threads=threads, allow_edits=allow_edits)
-        from exportkit.bench import Workload, compare, eager_beside
+        from exportkit.cli.bench import Workload, compare, eager_beside
         from exportkit.cli.results import show_speeds
 
         eager = eager_beside(folder, model, trust_remote_code)

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from exportkit.contract.manifest import MANIFEST
+from exportkit.contract.options import as_path
+from exportkit.contract.report import Report
 from exportkit.errors import InputError
-from exportkit.manifest import MANIFEST
-from exportkit.options import as_path
-from exportkit.render.junit import junit
-from exportkit.render.markdown import markdown
-from exportkit.render.page import page
-from exportkit.render.terminal import show_report, show_table
-from exportkit.report import Report
-from exportkit.resources import size_text
+from exportkit.parity.render.junit import junit
+from exportkit.parity.render.markdown import markdown
+from exportkit.parity.render.page import page
+from exportkit.parity.render.terminal import show_report, show_table
+from exportkit.system.resources import size_text
 
 if TYPE_CHECKING:
     from exportkit.api import Exported
-    from exportkit.bench import Comparison
+    from exportkit.cli.bench import Comparison
 
 _RENDERERS: dict[str, Callable[[Report], str]] = {
     "json": Report.to_json,
@@ -94,10 +94,10 @@ def show_speeds(found: Comparison) -> None:
 
 
 def show_patches() -> None:
-    from exportkit import compat
+    from exportkit.compat.transformers import versions
     from exportkit.patching.catalog import PATCHES
 
-    found = compat.versions()
+    found = versions()
     print(f"transformers {found['transformers']}, torch {found['torch']}\n")
     lines = [
         (each.name, "applies", each.reason)

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 import transformers
 
+from exportkit.contract.options import as_path
 from exportkit.errors import InputError, brief
 from exportkit.loading.tokenizer import load_tokenizer
-from exportkit.options import as_path
 
 
 def stream(model: Any, folder: str, prompt: str, chat: bool, max_new_tokens: int, trust_remote_code: bool) -> None:

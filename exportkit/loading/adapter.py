@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from exportkit.contract.options import PathLike
 from exportkit.errors import InputError, brief
-from exportkit.files import plain_json, read_json
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, find
-from exportkit.options import PathLike
+from exportkit.system.files import plain_json, read_json
 
 WEIGHTS = "adapter_model.safetensors"
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

@@ -10,10 +10,10 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from exportkit.contract.manifest import MANIFEST
+from exportkit.contract.options import PathLike, as_path
 from exportkit.errors import InputError
-from exportkit.files import read_json, require_inside
-from exportkit.manifest import MANIFEST
-from exportkit.options import PathLike, as_path
+from exportkit.system.files import read_json, require_inside
 
 ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")

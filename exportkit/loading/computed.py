@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from exportkit import compat
+from exportkit.compat.transformers import INITIALIZE_UNLOADED, IS_V5, was_loaded
 
 Place = tuple[str, str]  # a module's path, and an attribute's name
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -80,7 +80,7 @@ def _is_meta(value: object) -> bool:
 def _fill_unloaded(model: transformers.PreTrainedModel) -> None:
     registered = _registered(model)
     unloaded = [key for key, value in attributes(model).items() if key not in registered and _is_meta(value)]
-    unloaded += [key for key, tensor in registered.items() if not compat.was_loaded(tensor)]
+    unloaded += [key for key, tensor in registered.items() if not was_loaded(tensor)]
     if not unloaded:
         return
     values = {}
@@ -95,17 +95,17 @@ def _fill_unloaded(model: transformers.PreTrainedModel) -> None:
 @contextmanager
 def computing_tensors(model_class: type[transformers.PreTrainedModel]) -> Iterator[None]:
     """Around `from_pretrained`. It changes the class meanwhile, so only one thread may be inside."""
-    if not (compat.IS_V5 and is_custom(model_class)):
+    if not (IS_V5 and is_custom(model_class)):
         yield
         return
-    original, thread = getattr(model_class, compat.INITIALIZE_UNLOADED), threading.get_ident()
+    original, thread = getattr(model_class, INITIALIZE_UNLOADED), threading.get_ident()
 
     def initialize(model: transformers.PreTrainedModel, *args: object, **kwargs: object) -> None:
         if threading.get_ident() == thread:
             _fill_unloaded(model)
         original(model, *args, **kwargs)
 
-    with mock.patch.object(model_class, compat.INITIALIZE_UNLOADED, initialize):
+    with mock.patch.object(model_class, INITIALIZE_UNLOADED, initialize):
         yield
 
 
@@ -117,7 +117,7 @@ def differing_buffer(model: transformers.PreTrainedModel) -> str | None:
         for name, buffer in module.named_buffers(recurse=False)
         if name in module._non_persistent_buffers_set and not buffer.is_meta
     }
-    if not (buffers and compat.IS_V5 and is_custom(type(model))):
+    if not (buffers and IS_V5 and is_custom(type(model))):
         return None
     try:
         values = _constructed(model, with_parameters=False)

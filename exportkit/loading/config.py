@@ -10,9 +10,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from exportkit.errors import InputError, brief
-from exportkit.files import plain_json, read_json
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from exportkit.loading.quantized import refuse_quantized_config
+from exportkit.system.files import plain_json, read_json
 
 # Each lies well above the largest published model. docs/cli.md lists them.
 LIMITS = {

@@ -9,7 +9,7 @@ import transformers
 from pydantic import TypeAdapter, ValidationError
 
 from exportkit.errors import InputError, brief
-from exportkit.files import read_json
+from exportkit.system.files import read_json
 
 _KINDS: dict[str, tuple[Any, str]] = {
     "a whole number": (

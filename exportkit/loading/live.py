@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exportkit import compat
+from exportkit.compat.transformers import use_eager_code
 from exportkit.errors import InputError, brief
 
 
@@ -30,7 +30,7 @@ def eager_copy(model: torch.nn.Module, *, share: bool = True) -> Any:
         twin = copy.deepcopy(model, memo)
     except Exception as error:
         raise InputError(f"The model can't be copied ({brief(error)}). Save it, and pass the folder.") from error
-    compat.use_eager_code(twin)
+    use_eager_code(twin)
     return twin.eval()
 
 

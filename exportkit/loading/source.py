@@ -13,9 +13,10 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from exportkit import compat
+from exportkit.compat.transformers import DTYPE_ARGUMENT, plain_attention, use_eager_code
+from exportkit.contract.manifest import Origin
+from exportkit.contract.options import PathLike
 from exportkit.errors import InputError, brief
-from exportkit.files import plain_json
 from exportkit.loading import live
 from exportkit.loading.adapter import find_adapter, refuse_adapter_task, with_adapter
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, find
@@ -33,8 +34,7 @@ from exportkit.loading.quantized import (
 from exportkit.loading.tokenizer import has_tokenizer
 from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
 from exportkit.loading.weights import Skeleton, pickled_headers, stored_tensors
-from exportkit.manifest import Origin
-from exportkit.options import PathLike
+from exportkit.system.files import plain_json
 
 ModelLike = PathLike | torch.nn.Module
 _STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -223,9 +223,9 @@ class CheckpointSource(Source):
                     state_dict=state,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    attn_implementation=compat.plain_attention(self.config),
+                    attn_implementation=plain_attention(self.config),
                     weights_only=True,
-                    **{compat.DTYPE_ARGUMENT: torch.float32},
+                    **{DTYPE_ARGUMENT: torch.float32},
                 )
         except MemoryError:
             raise
@@ -250,7 +250,7 @@ class CheckpointSource(Source):
             note = account_for(self.name, unused, model, self.config)
             if note not in self.notes:
                 self.notes.append(note)
-        compat.use_eager_code(model)
+        use_eager_code(model)
         return model.requires_grad_(False).eval()
 
     def _adapted(self) -> Any:

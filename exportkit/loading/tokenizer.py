@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from exportkit.errors import InputError, brief
-from exportkit.files import plain_json
+from exportkit.system.files import plain_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
 

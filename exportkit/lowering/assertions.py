@@ -14,7 +14,7 @@ from functools import partial
 import onnx_ir as ir
 import sympy
 
-from exportkit.guards import Expression, fold
+from exportkit.contract.guards import Expression, fold
 from exportkit.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value, dims
 
 DOUBLE = ir.DataType.DOUBLE  # Python's float
@@ -38,7 +38,7 @@ def _common_type(*operands: Value) -> ir.DataType:
 
 
 def _operators(g: Emitter) -> dict[str, Callable[..., Value]]:
-    """Those of `exportkit.guards`, as nodes."""
+    """Those of `exportkit.contract.guards`, as nodes."""
 
     def arithmetic(op_type: str, *operands: Value) -> Value:
         return g.math(op_type, *operands, dtype=_common_type(*operands))

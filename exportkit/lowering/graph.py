@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from exportkit.contract.manifest import GraphFacts
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.spec import PAST, DecoderSpec
 from exportkit.loading.weights import Skeleton
 from exportkit.lowering.emitter import FLOAT, INT64, MICROSOFT, Emitter, Value
 from exportkit.lowering.fallback import OPSET
-from exportkit.manifest import GraphFacts
-from exportkit.options import GraphOptions
-from exportkit.spec import PAST, DecoderSpec
 from exportkit.tracing.sizes import B, S, T
 
 IR_VERSION = 10

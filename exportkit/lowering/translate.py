@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from exportkit.contract.options import GraphOptions
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.lowering import kernels, mutation
@@ -22,7 +23,6 @@ from exportkit.lowering.emitter import Emitter, Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.operators import constant_of, lower_operator
 from exportkit.lowering.tensors import StreamedTensor
-from exportkit.options import GraphOptions
 from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
 from exportkit.tracing.sizes import B, S, T

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from exportkit.contract.spec import DecoderSpec, Slot
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
-from exportkit.spec import DecoderSpec, Slot
 
 
 class Tolerance(NamedTuple):

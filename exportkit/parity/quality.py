@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from exportkit.report import Quality
-from exportkit.runtime.eager import EagerRunner
+from exportkit.contract.report import Quality
+from exportkit.contract.spec import DecoderSpec
+from exportkit.parity.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
-from exportkit.spec import DecoderSpec
 
 ANSWER = 16  # greedy tokens after a prompt
 

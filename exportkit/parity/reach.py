@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import math
 
-from exportkit.resources import available_memory, size_text
-from exportkit.spec import DecoderSpec
+from exportkit.contract.spec import DecoderSpec
+from exportkit.system.resources import available_memory, size_text
 
 QUICK_REACH = 512  # the longest prefill of a check without --thorough
 _ALWAYS_NEAR = 2**14  # a model with few stated positions is often run past them, so thresholds up to here count

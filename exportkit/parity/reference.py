@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from exportkit.cache.layout import State
+from exportkit.cache.walk import State
+from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec
 from exportkit.errors import brief
 from exportkit.parity.compare import TOLERANCE, Difference, at, difference, differences, slimmed, watched
+from exportkit.parity.eager import EagerRunner
 from exportkit.parity.scenarios import Scenario, Step
 from exportkit.parity.tiling import PERIOD, tiled
-from exportkit.probe import is_models_own
-from exportkit.runtime.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
-from exportkit.spec import ROPE_SWITCH, DecoderSpec
+from exportkit.tasks.probe import is_models_own
 
 _JOLTS = 2
 NOT_FINITE = "eager's own output holds a NaN or an infinity"

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from exportkit.contract.options import CheckOptions
+from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
-from exportkit.options import CheckOptions
 from exportkit.parity.reach import QUICK_REACH, is_cheap, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
-from exportkit.spec import DecoderSpec
 
 _FAR = 2048  # tokens, which every model is taken to
 _FAR_PADDED = 640  # in each of two rows

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from exportkit.cache.layout import State
-from exportkit.manifest import Manifest
+from exportkit.cache.walk import State
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.scenarios import Scenario
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.chunks import CHUNK, run_in_chunks
 from exportkit.runtime.runner import Memory, Output, Runner
-from exportkit.spec import DecoderSpec
 
 
 class _TightCache(ExportedCache):

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import torch
 
-from exportkit.cache.layout import State
+from exportkit.cache.walk import State
+from exportkit.contract.spec import Slot
 from exportkit.runtime.runner import Tensor
-from exportkit.spec import Slot
 
 PERIOD = 8  # tokens in the short cache
 _NOISE = 0.1

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from exportkit.contract.report import Divergence, ScenarioResult, StepErrors
+from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.compare import Difference, Tolerance
-from exportkit.report import Divergence, ScenarioResult, StepErrors
-from exportkit.spec import DecoderSpec
 
 _ROUNDING_SPREAD = 8  # between two equally valid roundings of one input
 

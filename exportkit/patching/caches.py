@@ -9,10 +9,16 @@ import torch
 from torch.utils._sympy.value_ranges import ValueRanges
 from transformers import cache_utils
 
-from exportkit import compat
 from exportkit.cache import pytree
-from exportkit.cache.layout import is_state, with_history
 from exportkit.cache.traceable import ListCache, TraceableCache
+from exportkit.cache.walk import is_state, with_history
+from exportkit.compat.transformers import (
+    CACHE_HAS_LAYERS,
+    CACHE_HAS_LINEAR_LAYERS,
+    CACHE_IS_MODULE,
+    CACHE_LACKS_LEGACY_METHODS,
+    IS_V5,
+)
 from exportkit.patching.patch import Edit, Patch, Register, Replace, to
 
 _UTILS = "transformers.cache_utils"
@@ -88,7 +94,7 @@ def _update_recurrent_state(original: Any) -> Any:
 
 def _legacy_methods() -> tuple[Edit, ...]:
     names = ["get_usable_length", "seen_tokens", "key_cache", "value_cache"]
-    names += ["from_legacy_cache", "to_legacy_cache", "__getitem__"] if compat.IS_V5 else []
+    names += ["from_legacy_cache", "to_legacy_cache", "__getitem__"] if IS_V5 else []
     return tuple(Replace(f"{_UTILS}:DynamicCache.{name}", to(vars(TraceableCache)[name]), new=True) for name in names)
 
 
@@ -101,7 +107,7 @@ PATCHES = (
             Replace(f"{_UTILS}:DynamicCache.update", to(_list_update)),
             Replace(f"{_UTILS}:DynamicCache.get_seq_length", to(_list_length)),
         ),
-        applies=compat.CACHE_IS_MODULE,
+        applies=CACHE_IS_MODULE,
         otherwise="Cache is no nn.Module in this transformers",
     ),
     Patch(
@@ -122,7 +128,7 @@ PATCHES = (
             Replace(f"{_UTILS}:DynamicSlidingWindowLayer.update", to(_sliding_update)),
             Replace(f"{_UTILS}:DynamicSlidingWindowLayer.get_mask_sizes", to(_sliding_mask_sizes)),
         ),
-        applies=compat.CACHE_HAS_LAYERS,
+        applies=CACHE_HAS_LAYERS,
         otherwise="DynamicCache has no sliding layers in this transformers",
     ),
     Patch(
@@ -132,14 +138,14 @@ PATCHES = (
             Replace(f"{_UTILS}:LinearAttentionLayer.update_conv_state", _update_conv_state),
             Replace(f"{_UTILS}:LinearAttentionLayer.update_recurrent_state", _update_recurrent_state),
         ),
-        applies=compat.CACHE_HAS_LINEAR_LAYERS,
+        applies=CACHE_HAS_LINEAR_LAYERS,
         otherwise="DynamicCache has no recurrent layers in this transformers",
     ),
     Patch(
         "legacy-cache-methods",
         "Custom code calls from_legacy_cache, get_usable_length and others that transformers has removed.",
         _legacy_methods(),
-        applies=compat.CACHE_LACKS_LEGACY_METHODS,
+        applies=CACHE_LACKS_LEGACY_METHODS,
         otherwise="this transformers still has them",
     ),
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from exportkit import compat
+from exportkit.compat.transformers import IS_V5
 from exportkit.patching.patch import MODELS, Patch, Replace, to
 
 Tensor = torch.Tensor
@@ -80,7 +80,7 @@ PATCHES = (
             Replace(f"{MODELS}:JetMoeTopKGating.forward", to(_jetmoe_gating)),
             Replace(f"{MODELS}:JetMoeParallelExperts.forward", to(_jetmoe_experts)),
         ),
-        applies=compat.IS_V5,
+        applies=IS_V5,
         otherwise="mixtures of experts need transformers 5",
     ),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exportkit import compat
+from exportkit.compat.transformers import HAS_MASK_CONVERTER, HAS_MASKING_UTILS, VMAP_EXPANSION
 from exportkit.patching.patch import Patch, Replace, to
 
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
@@ -89,17 +89,17 @@ PATCHES = (
             Replace(f"{_CONVERTER}.to_4d", _to_4d),
             Replace(f"{_CONVERTER}._ignore_causal_mask_sdpa", _ignore_causal_mask_sdpa),
         ),
-        applies=compat.HAS_MASK_CONVERTER,
+        applies=HAS_MASK_CONVERTER,
         otherwise="this transformers has dropped AttentionMaskConverter",
     ),
     Patch(
         "vmap-masks",
         "masking_utils builds masks with vmap, which has no ONNX form.",
         (
-            Replace(f"transformers.masking_utils:{compat.VMAP_EXPANSION}", to(_broadcast)),
+            Replace(f"transformers.masking_utils:{VMAP_EXPANSION}", to(_broadcast)),
             Replace("transformers.masking_utils:TransformGetItemToIndex", to(nullcontext)),
         ),
-        applies=compat.HAS_MASKING_UTILS,
+        applies=HAS_MASKING_UTILS,
         otherwise="this transformers has no masking_utils",
     ),
 )

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from exportkit import compat
+from exportkit.compat.transformers import versions
 from exportkit.errors import ExportError
 
 MODELS = "<models>"  # in a target: every modeling file imported so far, custom code included
@@ -47,7 +47,7 @@ class Replace:
             if not self.new:
                 getattr(site, name)
         except (ImportError, AttributeError) as error:
-            found = compat.versions()
+            found = versions()
             raise ExportError(
                 f"exportkit patches {self.target}, which transformers {found['transformers']} with torch "
                 f"{found['torch']} does not have. Upgrade exportkit, or install a version from its constraints.txt."

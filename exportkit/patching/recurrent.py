@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from exportkit import compat
+from exportkit.compat.transformers import CACHE_HAS_LINEAR_LAYERS, returned_cache
 from exportkit.patching.patch import MODELS, Patch, Replace, to
 from exportkit.patching.scan import linear_scan
 
@@ -66,7 +66,7 @@ def _mamba(module: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tenso
 
 
 def _lightning(self: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any) -> Any:
-    cache = compat.returned_cache(kwargs)
+    cache = returned_cache(kwargs)
     projected = self.act_fn(self.qkv_proj(hidden_states))
     if attention_mask is not None:
         projected = projected * attention_mask[:, :, None]
@@ -90,7 +90,7 @@ PATCHES = (
             Replace(f"{MODELS}:mamba2_scan_forward", to(_mamba2)),
             Replace(f"{MODELS}:MiniMaxLightningAttention.forward", to(_lightning)),
         ),
-        applies=compat.CACHE_HAS_LINEAR_LAYERS,
+        applies=CACHE_HAS_LINEAR_LAYERS,
         otherwise="recurrent layers need transformers 5",
     ),
 )

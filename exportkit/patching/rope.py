@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exportkit import compat
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, longrope_switch, rope_frequencies, rope_settings
 from exportkit.patching.patch import MODELS, Patch, Replace
 
 
@@ -20,9 +20,9 @@ def _with(module: Any, **attributes: Any) -> Any:
 
 def _dynamic_frequencies(module: Any, length: torch.Tensor, layer_type: str | None) -> torch.Tensor:
     floor = module.config.max_position_embeddings
-    if compat.CACHE_HAS_LAYERS:
-        return compat.rope_frequencies(module, length, layer_type)
-    return compat.rope_frequencies(module, _Unordered(length.clamp(min=floor)), layer_type)
+    if CACHE_HAS_LAYERS:
+        return rope_frequencies(module, length, layer_type)
+    return rope_frequencies(module, _Unordered(length.clamp(min=floor)), layer_type)
 
 
 class _Unordered:
@@ -48,9 +48,9 @@ def _selecting(original: Any) -> Any:
             return original(self, *args, **kwargs)
         length = (kwargs["position_ids"] if "position_ids" in kwargs else args[1]).max() + 1
         if kind == "longrope":
-            settings = next(each for each in compat.rope_settings(self.config) if each["rope_type"] == kind)
-            switch = compat.longrope_switch(self.config, settings)
-            short, long = (compat.rope_frequencies(self, size, layer_type) for size in (switch, switch + 1))
+            settings = next(each for each in rope_settings(self.config) if each["rope_type"] == kind)
+            switch = longrope_switch(self.config, settings)
+            short, long = (rope_frequencies(self, size, layer_type) for size in (switch, switch + 1))
             frequencies = torch.where(length > switch, long, short)
         else:
             frequencies = _dynamic_frequencies(self, length, layer_type)

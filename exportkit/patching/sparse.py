@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from exportkit import compat
+from exportkit.compat.transformers import CACHE_HAS_COMPRESSED_LAYERS
 from exportkit.patching.patch import MODELS, Patch, Replace
 
 Tensor = torch.Tensor
@@ -51,7 +51,7 @@ PATCHES = (
             Replace("transformers.cache_utils:DynamicCompressedLayer.update_compressed_states", _append_keys),
             Replace(f"{MODELS}:select_topk_indices", _always_enough),
         ),
-        applies=compat.CACHE_HAS_COMPRESSED_LAYERS,
+        applies=CACHE_HAS_COMPRESSED_LAYERS,
         otherwise="this transformers has no sparse attention",
     ),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from exportkit.cache.layout import State
+from exportkit.cache.walk import State
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output
 

@@ -20,15 +20,15 @@ import numpy as np
 import torch
 from transformers import cache_utils
 
-from exportkit import compat
-from exportkit.cache.layout import State, rebuilt, state_of
 from exportkit.cache.reading import Contents, copied, read_cache
 from exportkit.cache.traceable import TraceableCache
+from exportkit.cache.walk import State, rebuilt, state_of
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
+from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
-from exportkit.spec import DecoderSpec
 
 _HEADROOM = 256  # tokens
 
@@ -39,7 +39,7 @@ class ExportedCache(cache_utils.Cache):
     is_compileable = False
 
     def __init__(self, spec: DecoderSpec, config: Any) -> None:
-        super().__init__(**({"layers": []} if compat.CACHE_HAS_LAYERS else {}))
+        super().__init__(**({"layers": []} if CACHE_HAS_LAYERS else {}))
         self._spec, self._config = spec, config
         self._before_call: Contents | None = None
         self.reset()
@@ -205,7 +205,7 @@ class ExportedCache(cache_utils.Cache):
 
     def to_eager(self, dtype: torch.dtype = torch.float32) -> Any:
         """A transformers DynamicCache with a copy of the contents."""
-        return self._filling(compat.new_cache(self._config), dtype)
+        return self._filling(new_cache(self._config), dtype)
 
     def write_back(self, given: Any) -> None:
         """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
@@ -218,10 +218,10 @@ class ExportedCache(cache_utils.Cache):
     def _empty_like(self, given: Any) -> Any:
         """An empty cache of the same kind, if that can hold the contents."""
         if type(given) is cache_utils.DynamicCache:
-            return compat.new_cache(self._config)
+            return new_cache(self._config)
         if type(given) is TraceableCache and self._spec.is_plain:
             return TraceableCache()
-        if type(given) is cache_utils.StaticCache and compat.IS_V5:
+        if type(given) is cache_utils.StaticCache and IS_V5:
             sizes = [
                 each.max_cache_len for each in given.layers if hasattr(each, "max_cache_len") and not each.is_sliding
             ]

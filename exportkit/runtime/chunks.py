@@ -6,12 +6,12 @@ import itertools
 
 import torch
 
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec
 from exportkit.errors import InputError
-from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
-from exportkit.spec import ROPE_SWITCH, DecoderSpec
 
 CHUNK = 512  # tokens of a long prompt in one step
 

@@ -10,7 +10,7 @@ import transformers
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from exportkit.errors import InputError, brief
-from exportkit.files import read_json
+from exportkit.system.files import read_json
 
 # transformers checks few of these when it reads them. The rest would fail inside generate(), or "false" count as true.
 _SETTINGS: dict[str, tuple[Any, str]] = {

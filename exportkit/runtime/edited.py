@@ -9,10 +9,9 @@ import numpy as np
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from exportkit.contract.manifest import ONNX_GRAPH, Manifest
 from exportkit.errors import InputError
-from exportkit.manifest import ONNX_GRAPH, Manifest
-from exportkit.runtime.conventions import Port
-from exportkit.runtime.edits import read_graph
+from exportkit.runtime.graph_file import Declared, read_graph
 
 
 def _require_weights(graph: onnx.GraphProto, path: Path) -> None:
@@ -48,7 +47,7 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
     inputs = {info.name: info for info in graph.input if info.name not in constants}
     outputs = {info.name: info for info in graph.output}
     _require_names(manifest, set(inputs), set(outputs), folder / ONNX_GRAPH)
-    slots = tuple(replace(slot, dtype=Port.of(inputs[slot.past]).dtype.name) for slot in manifest.spec.slots)
+    slots = tuple(replace(slot, dtype=Declared.of(inputs[slot.past]).dtype.name) for slot in manifest.spec.slots)
     is_half = any(slot.dtype == np.float16 for slot in slots) or any(
         tensor.data_type == onnx.TensorProto.FLOAT16 and len(tensor.dims) > 1 for tensor in graph.initializer
     )
@@ -57,7 +56,7 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
         dtype="fp16" if is_half else "fp32",
         quantize=None,
         max_kl=None,
-        logits="last" if Port.of(outputs["logits"]).shape[1:2] == (1,) else "all",
+        logits="last" if Declared.of(outputs["logits"]).shape[1:2] == (1,) else "all",
         hidden_states=manifest.options.hidden_states and "last_hidden_state" in outputs,
     )
     facts = replace(manifest.graph, shares_buffer=False, quantized={})

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
-from exportkit.modes import plain_torch
-from exportkit.options import GraphOptions
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
-from exportkit.spec import DecoderSpec
+from exportkit.system.modes import plain_torch
 
 
 class FlatRunner:

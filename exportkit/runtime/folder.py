@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from exportkit.contract.manifest import ONNX_GRAPH, ONNX_LOOKUP, PT2_GRAPH, PT2_LOOKUP, Manifest
 from exportkit.errors import InputError
-from exportkit.manifest import ONNX_GRAPH, ONNX_LOOKUP, PT2_GRAPH, PT2_LOOKUP, Manifest
-from exportkit.runtime.edits import GraphEdit
 from exportkit.runtime.flat import FlatRunner, load_program
+from exportkit.runtime.graph_file import GraphEdit
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.session import CPU, SessionSettings, open_session, require_onnxruntime
 

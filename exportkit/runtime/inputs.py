@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError, brief
-from exportkit.manifest import Manifest
 from exportkit.runtime.runner import Feed, Tensor
 
 _INSTEAD = {

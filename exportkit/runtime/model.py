@@ -13,9 +13,9 @@ import torch
 import transformers
 from transformers.utils import ModelOutput
 
-from exportkit import compat
+from exportkit.compat.transformers import CACHE_NAME, IS_V5
+from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError, brief
-from exportkit.manifest import Manifest
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.configs import read_config, read_generation_config
@@ -30,7 +30,7 @@ from exportkit.runtime.inputs import (
 )
 from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import CPU, SessionSettings
-from exportkit.runtime.threads import torch_threads
+from exportkit.system.threads import torch_threads
 
 
 @dataclass
@@ -156,7 +156,7 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         return {
             "inputs_embeds" if tokens.ndim == 3 else "input_ids": tokens[:, past - total :],
             "attention_mask": attention_mask,
-            "position_ids": positions[:, past - total :] if positions is not None and compat.IS_V5 else None,
+            "position_ids": positions[:, past - total :] if positions is not None and IS_V5 else None,
             "cache": cache,
             **{name: kwargs[name] for name in ("logits_to_keep", "num_logits_to_keep") if name in kwargs},
         }
@@ -188,7 +188,7 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         with self._held(_given_cache(kwargs)) as cache, torch_threads(self._torch_threads), ExitStack() as undo:
             place = _NO_PROMPT if prompt is None else _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
             undo.callback(_prompt.reset, _prompt.set(place))
-            ours = {compat.CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
+            ours = {CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
             return super().generate(ids, *args, **kwargs | ours)
 
     def _validate_model_kwargs(self, arguments: dict[str, Any]) -> None:

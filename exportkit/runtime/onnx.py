@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from exportkit.manifest import Manifest
+from exportkit.contract.manifest import Manifest
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
 
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
-from exportkit.cache.layout import State, is_state, rebuilt
-from exportkit.spec import Slot
+from exportkit.cache.walk import State, is_state, rebuilt
+from exportkit.contract.spec import Slot
 
 Tensor = torch.Tensor
 

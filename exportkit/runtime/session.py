@@ -10,12 +10,11 @@ from typing import Any
 import onnxruntime
 from packaging.version import Version
 
+from exportkit.contract.options import GraphOptions
 from exportkit.errors import InputError, brief
-from exportkit.options import GraphOptions
-from exportkit.runtime.edits import GraphEdit, read_graph
+from exportkit.runtime.graph_file import GraphEdit, read_graph
 
 CPU = "CPUExecutionProvider"
-_SMALL_MODEL = 2e8  # parameters
 _ORT_TARGET_NEEDS = "1.32"  # every onnxruntime that pyproject.toml admits runs the other targets
 
 
@@ -39,11 +38,6 @@ class SessionSettings:
     @property
     def names(self) -> list[str]:
         return [each if isinstance(each, str) else each[0] for each in self.providers]
-
-
-def for_checking(parameters: int) -> SessionSettings:
-    """A check takes few steps, and its memory must stay near one copy of a large model."""
-    return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
 
 
 def _is_older_than(minimum: str) -> bool:

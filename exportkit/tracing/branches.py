@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 import sympy
 import z3
 
+from exportkit.contract.guards import Guard
+from exportkit.contract.spec import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.errors import ExportError
-from exportkit.guards import Guard
-from exportkit.spec import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.tracing.own_code import callers, is_own_code, module_of, package_of
 from exportkit.tracing.sizes import B, S, Sizes, T
 from exportkit.tracing.solver import LARGEST_SIZE, Inexpressible, Solver, Term, as_expression

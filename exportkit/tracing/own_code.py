@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from exportkit import compat
+from exportkit.compat.transformers import LIBRARIES
 
 _MARK = "made by own code"
 
@@ -33,7 +33,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_own_code(frame: FrameType) -> bool:
-    return package_of(frame) not in compat.LIBRARIES
+    return package_of(frame) not in LIBRARIES
 
 
 def made_by_own_code(node: torch.fx.Node) -> bool:

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.layout import State
+from exportkit.cache.walk import State
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.spec import DecoderSpec, Slot
 from exportkit.errors import ExportkitError
-from exportkit.flat import FlatDecoder
-from exportkit.options import GraphOptions
 from exportkit.patching.engine import patched
 from exportkit.patching.scan import as_one_operator
-from exportkit.probe import Probe
-from exportkit.spec import DecoderSpec, Slot
+from exportkit.tasks.flat import FlatDecoder
+from exportkit.tasks.probe import Probe
 from exportkit.tracing import markers
 from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admit_parts, establish_guards, longest_total
 from exportkit.tracing.failure import explained, refuse_fixed_sizes

@@ -14,9 +14,9 @@ from torch.fx.node import map_arg
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from exportkit.guards import FUNCTIONS, INFIX, fold
-from exportkit.manifest import PT2_GRAPH, PT2_LOOKUP
-from exportkit.spec import BATCH, SEQUENCE, TOTAL
+from exportkit.contract.guards import FUNCTIONS, INFIX, fold
+from exportkit.contract.manifest import PT2_GRAPH, PT2_LOOKUP
+from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL
 from exportkit.tracing.program import Trace, export_program
 from exportkit.tracing.sizes import B, S, Sizes, T
 

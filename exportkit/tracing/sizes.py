@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from exportkit.spec import BATCH, SEQUENCE, TOTAL, Slot
+from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL, Slot
 
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in (BATCH, SEQUENCE, TOTAL))
 

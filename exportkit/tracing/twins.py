@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.layout import COUNTERS, leaves, state_of
-from exportkit.compat import returned_cache
+from exportkit.cache.walk import COUNTERS, leaves, state_of
+from exportkit.compat.transformers import returned_cache
 from exportkit.patching.engine import patched
-from exportkit.probe import Probe, call, decoder_layers
+from exportkit.tasks.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers
 from exportkit.tracing.recording import Recorder, first_tensor
 from exportkit.tracing.watched import Watched

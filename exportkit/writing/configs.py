@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from exportkit.files import plain_bytes, plain_json, read_json
+from exportkit.contract.manifest import ONNX_GRAPH, Manifest
+from exportkit.contract.options import GraphOptions
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
-from exportkit.manifest import ONNX_GRAPH, Manifest
-from exportkit.options import GraphOptions
+from exportkit.system.files import plain_bytes, plain_json, read_json
 
 _PRIVATE = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")
 _TOKENIZER_FILES = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from exportkit.contract.manifest import ONNX_DATA, ONNX_GRAPH, ONNX_LOOKUP
 from exportkit.lowering.emitter import Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
-from exportkit.manifest import ONNX_DATA, ONNX_GRAPH, ONNX_LOOKUP
 
 _INLINE = 1024  # bytes; onnxruntime's shape inference can't read external constants
 _ALIGNMENT = 4096  # lets a runtime map the weights instead of copying them

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import filelock
 
+from exportkit.contract.manifest import MANIFEST, Manifest
 from exportkit.errors import InputError
-from exportkit.manifest import MANIFEST, Manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # only writing raises these

@@ -1,0 +1,125 @@
+"""Where the tensors of any cache object live, found by walking it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+
+from exportkit.contract.spec import Slot
+
+Path = tuple[str | int, ...]
+State = dict[str, torch.Tensor]  # by Slot.key
+
+COUNTERS = ("cumulative_length", "cumulative_length_linear", "_seen_tokens")
+_ENDLESS = 2**30
+_SLOT_NAMES = {
+    "keys": "key",
+    "key_cache": "key",
+    "values": "value",
+    "value_cache": "value",
+    "conv_states": "conv_state",
+    "recurrent_states": "recurrent_state",
+    "linear_cache": "recurrent_state",
+    "ssm_states": "recurrent_state",
+    "compressed_states": "compressed_state",
+    "compression_tails": "compression_tail",
+}
+
+
+def _children(node: Any) -> Mapping[Any, Any] | None:
+    if isinstance(node, dict):
+        return node
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, torch.Tensor | torch.SymInt | type | PretrainedConfig) or not hasattr(node, "__dict__"):
+        return None
+    return None if callable(node) and not isinstance(node, torch.nn.Module) else vars(node)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    children = _children(node)
+    if children is None:
+        yield path, node
+    for key, child in (children or {}).items():
+        yield from leaves(child, (*path, key))
+
+
+def rebuilt(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of a cache's structure with every leaf passed through `change`."""
+    children = _children(node)
+    if children is None:
+        return change(path, node)
+    changed = {key: rebuilt(child, change, (*path, key)) for key, child in children.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(changed.values())
+    twin = copy.copy(node)
+    (twin if isinstance(twin, dict) else vars(twin)).update(changed)
+    return twin
+
+
+def is_state(leaf: Any) -> bool:
+    """Whether a leaf holds state, unlike a counter or the flat placeholder of an unused layer."""
+    return isinstance(leaf, torch.Tensor) and leaf.ndim >= 2
+
+
+def slot_of(path: Path) -> tuple[int, str]:
+    """The layer and the name of the state at a path, such as ("layers", 3, "conv_states", 1)."""
+    layer = next((part for part in path if isinstance(part, int)), 0)
+    rest = [part for part in path if part not in ("layers", "self_attention_cache")]
+    if layer in rest:
+        rest.remove(layer)
+    if rest in ([0], [1]):  # a legacy tuple
+        return layer, "value" if rest[0] else "key"
+    name, *suffix = [str(part) for part in rest if part != 0] or ["state"]
+    return layer, "_".join([_SLOT_NAMES.get(name, name), *suffix])
+
+
+def state_of(cache: Any) -> State:
+    """The state tensors of a cache or of legacy tuples."""
+    return {"{}.{}".format(*slot_of(path)): leaf for path, leaf in leaves(cache) if is_state(leaf)}
+
+
+def with_history(tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
+    """Put zeros where a sliding layer has forgotten its oldest entries. The window masks them."""
+    missing = length - tensor.shape[axis]
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - axis - 1) + (missing, 0)) if missing > 0 else tensor
+
+
+def counter(like: Any, length: Any) -> Any:
+    return torch.full((), length, dtype=like.dtype) if isinstance(like, torch.Tensor) else length
+
+
+@dataclass(frozen=True)
+class CacheTemplate:
+    """A model's own kind of cache, and how to fill one with flat tensors."""
+
+    template: Any
+    slots: dict[Path, Slot]
+
+    def remembering(self) -> CacheTemplate:
+        """The same kind of cache, with sliding layers that drop nothing. The model's mask still has its window."""
+
+        def widen(path: Path, leaf: Any) -> Any:
+            return _ENDLESS if path[-1] == "sliding_window" and leaf else leaf
+
+        return CacheTemplate(rebuilt(self.template, widen), self.slots)
+
+    def fill(self, state: State, length: Any, *, forget: bool = False) -> Any:
+        """A cache that holds `state` after `length` tokens. With `forget`, sliding layers keep only their window."""
+        windows = {path[:-1]: leaf for path, leaf in leaves(self.template) if path[-1] == "sliding_window" and leaf}
+
+        def change(path: Path, leaf: Any) -> Any:
+            slot = self.slots.get(path)
+            if slot is None:
+                return counter(leaf, length) if path[-1] in COUNTERS else leaf
+            tensor = state[slot.key]
+            if forget and slot.name in ("key", "value") and path[:-1] in windows:
+                return tensor[:, :, 1 - windows[path[:-1]] :]
+            return tensor
+
+        return rebuilt(self.template, change)

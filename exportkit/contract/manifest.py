@@ -1,0 +1,164 @@
+"""exportkit.json: what a folder holds, and how to tell that it is whole."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.spec import DecoderSpec
+from exportkit.errors import InputError, brief
+from exportkit.system.files import read_json, require_inside
+
+FORMAT_VERSION = 2
+MANIFEST = "exportkit.json"
+PARITY = "parity.json"
+ONNX_GRAPH = "onnx/model.onnx"
+ONNX_DATA = "onnx/model.onnx_data"
+ONNX_LOOKUP = "onnx/embed_tokens.onnx"
+PT2_GRAPH = "model.pt2"
+PT2_LOOKUP = "embed_tokens.pt2"
+_REQUIRED = ("config.json", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the weights came from. A live model has no `source`."""
+
+    source: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Digest:
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Of one source weight. `exportkit.loading.fingerprints` says how it is taken and compared."""
+
+    shape: tuple[int, ...]
+    norm: float
+    projections: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A run of a quantized matrix's rows that stands for one parameter of the model."""
+
+    parameter: str
+    count: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """Stored as the initializers `<name>.codes`, `<name>.scales` and, at 4 bits, `<name>.zeros`."""
+
+    bits: int
+    block: int
+    parts: list[Rows]
+
+
+@dataclass
+class GraphFacts:
+    """What building the graph established about it."""
+
+    min_onnxruntime: str | None = None
+    shares_buffer: bool = False  # past and present may be one buffer
+    fusions: dict[str, int] = field(default_factory=dict)
+    quantized: dict[str, QuantizedMatrix] = field(default_factory=dict)  # by name
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Manifest:
+    format_version: int
+    origin: Origin
+    options: GraphOptions
+    spec: DecoderSpec
+    graph: GraphFacts
+    versions: dict[str, str]
+    graph_files: dict[str, Digest]
+    other_files: list[str]
+    weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
+
+    @property
+    def files(self) -> set[str]:
+        """Every file that the export wrote."""
+        return {*self.graph_files, *self.other_files, MANIFEST, PARITY}
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(TypeAdapter(Manifest).dump_json(self, indent=1) + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST
+        if not path.is_file():
+            problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+            raise InputError(f"{folder} {problem}. Pass a folder written by `exportkit export`.")
+        try:
+            data = json.loads(path.read_bytes())
+            version = data["format_version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format_version {version}, and this exportkit reads up to {FORMAT_VERSION}. "
+                    "Upgrade exportkit, or export the model again."
+                )
+            manifest = TypeAdapter(cls).validate_python(_from_version_1(data) if version == 1 else data)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise InputError(f"{path} is damaged ({brief(error)}). Export the model again.") from error
+        if (PT2_GRAPH if manifest.options.format == "pt2" else ONNX_GRAPH) not in manifest.graph_files:
+            raise InputError(f"{path} is damaged (it lists no graph). Export the model again.")
+        for name in manifest.files:
+            require_inside(name, path)
+        return manifest
+
+    def onnx_graphs(self, folder: Path) -> list[Path]:
+        return [folder / name for name in (ONNX_GRAPH, ONNX_LOOKUP) if name in self.graph_files]
+
+    def is_edited(self, folder: Path) -> bool:
+        """Whether an ONNX graph was written anew. Weights that changed under the same graph count as damage."""
+        recorded = {folder / name: digest for name, digest in self.graph_files.items()}
+        graphs = self.onnx_graphs(folder)
+        return all(map(Path.is_file, graphs)) and any(Digest.of(path) != recorded[path] for path in graphs)
+
+    def verify(self, folder: Path) -> None:
+        """Refuse a folder whose graph files are not the ones that were exported. Its settings may be edited."""
+        for name, digest in self.graph_files.items():
+            path = folder / name
+            if not path.is_file():
+                problem = "is missing"
+            elif path.stat().st_size != digest.size:
+                problem = f"has {path.stat().st_size} bytes, not {digest.size}"
+            elif Digest.of(path) != digest:
+                problem = "was altered after the export"
+            else:
+                continue
+            edited = " If you edited the graph, check it, and load it with --allow-edits (allow_edits=True)."
+            hint = edited if self.is_edited(folder) else ""
+            raise InputError(f"{path} {problem}. Copy the folder again, or export the model again.{hint}")
+        self.verify_settings(folder)
+
+    def verify_settings(self, folder: Path) -> None:
+        for name in self.other_files:
+            if name in _REQUIRED or (name.endswith(".json") and (folder / name).exists()):
+                read_json(folder / name)
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept no fingerprints. Every other field that it lacks has a default."""
+    return data | {"format_version": FORMAT_VERSION, "weights": {}}

@@ -1,0 +1,130 @@
+"""The reference: the unpatched model in PyTorch."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from exportkit.cache.walk import state_of
+from exportkit.compat.transformers import returned_cache
+from exportkit.contract.spec import ROPE_SWITCH
+from exportkit.loading.live import eager_copy
+from exportkit.patching.engine import unpatched
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor
+from exportkit.tasks.probe import Probe, call, decoder_layers
+
+_LAST_BITS = 2**-21  # the rounding of a sum of some hundred fp32 products
+
+
+class EagerRunner:
+    """Its activations are the outputs of the model's layers.
+
+    Where the unpatched model can't use a cache, it runs the whole history again at each step, and has no state.
+    """
+
+    last_only = False
+
+    def __init__(self, model: Any, found: Probe, with_hidden: bool = False) -> None:
+        self._pristine = self._model = model
+        self._layers = list(decoder_layers(model))
+        self.found, self._with_hidden = found, with_hidden
+
+    def restart(self) -> None:
+        """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
+        if ROPE_SWITCH in self.found.spec.thresholds:
+            self._model = eager_copy(self._pristine)
+
+    def close(self) -> None:
+        """Give the model's memory back now, even if reference cycles hold it."""
+        watched = weakref.ref(self._pristine)
+        del self._pristine, self._model
+        for generation in (1, 2):
+            if watched() is not None:
+                gc.collect(generation)
+
+    @contextmanager
+    def rounding_differently(self, seed: int = 0) -> Iterator[None]:
+        """Meanwhile, move the last bits of every module's output, as another order of summing would."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def jolt(_: Any, args: Any, output: Any) -> Any:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                return output * (1 + _LAST_BITS * torch.randn(output.shape, generator=generator))
+            return None
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if next(module.parameters(recurse=False), None) is not None:
+                    hooks.enter_context(module.register_forward_hook(jolt))
+            yield
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile, a past that comes as flat tensors is kept whole, in sliding layers too."""
+        found = self.found
+        self.found = replace(found, layout=found.layout.remembering())
+        try:
+            yield
+        finally:
+            self.found = found
+
+    def without_cache(self, feed: Feed) -> Tensor:
+        return self._forward(feed, None, use_cache=False)[0]["logits"]
+
+    def run(self, feed: Feed, past: Memory | None) -> Output:
+        if self.found.cache_failure:
+            return self._replay(feed, past)
+        cache = past and past.native
+        if past is not None and past.native is None:
+            state = {
+                key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=_is_overwritten(key))
+                for key, tensor in past.state.items()
+            }
+            cache = self.found.layout.fill(state, feed.past, forget=True)
+        output, activations = self._forward(feed, cache, use_cache=True)
+        cache = returned_cache(output)
+        state = {key: each.clone() if _is_overwritten(key) else each for key, each in state_of(cache).items()}
+        return Output(output["logits"], Memory(state, cache), _last_hidden(output), activations)
+
+    def _replay(self, feed: Feed, past: Memory | None) -> Output:
+        seen = [feed.tokens, feed.positions]
+        if past is not None:
+            seen = [torch.cat(pair, dim=1) for pair in zip(past.native, seen, strict=True)]
+        output, activations = self._forward(Feed(seen[0], feed.mask, seen[1]), None, use_cache=False)
+        hidden = _last_hidden(output)
+        new = slice(feed.past, None)
+        return Output(
+            output["logits"][:, new],
+            Memory({}, seen),
+            None if hidden is None else hidden[:, new],
+            [each[:, new] for each in activations],
+        )
+
+    def _forward(self, feed: Feed, cache: Any, use_cache: bool) -> tuple[Any, list[Tensor]]:
+        activations: list[Tensor] = []
+
+        def keep(_: Any, args: Any, output: Any) -> None:
+            activations.append(output[0] if isinstance(output, tuple | list) else output)
+
+        mask = self.found.model_mask(feed.mask, feed.tokens.shape[1])
+        inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
+        with unpatched(), torch.no_grad(), ExitStack() as hooks:
+            for name in self._layers:
+                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep))
+            output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
+        return output, activations
+
+
+def _is_overwritten(key: str) -> bool:
+    """Whether the next step may change this state in place."""
+    return not key.endswith((".key", ".value"))
+
+
+def _last_hidden(output: Any) -> Tensor | None:
+    return output["hidden_states"][-1] if output.get("hidden_states") else None

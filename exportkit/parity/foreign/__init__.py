@@ -1,0 +1,1 @@
+"""Drive another tool's ONNX decoder."""

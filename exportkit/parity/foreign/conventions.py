@@ -1,0 +1,90 @@
+"""Work out what the inputs and outputs of another tool's graph mean."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from exportkit.errors import InputError
+from exportkit.runtime.graph_file import Declared, read_graph
+
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch")
+KEEP_INPUTS = ("num_logits_to_keep", "logits_to_keep")
+_STATE = re.compile(
+    r"(?:past_key_values|past_states|past|present|cache)(?:_(?P<kind>conv|ssm|recurrent))?(?:\.layers)?"
+    r"\.(?P<layer>\d+)(?:\.(?P<name>key|value|conv|ssm|recurrent)(?:_state)?s?(?:\.(?P<index>\d+))?)?"
+)
+_SLOT_NAMES = {"conv": "conv_state", "ssm": "recurrent_state", "recurrent": "recurrent_state"}
+_PREFERRED = ("model.onnx", "decoder_model_merged.onnx")
+_PAIR = ("prefill.onnx", "decode.onnx")
+
+
+def meaning(name: str) -> str | None:
+    """A tensor's standard name, or for a state its Slot.key."""
+    name = name.removeprefix("input.").removeprefix("output.")
+    if name in (*TOKEN_INPUTS, *KEEP_INPUTS, "logits"):
+        return name
+    found = _STATE.fullmatch(name)
+    kind = found and (found["kind"] or found["name"])
+    if not found or not kind:
+        return None
+    return f"{found['layer']}.{_SLOT_NAMES.get(kind, kind)}" + (
+        f"_{found['index']}" if int(found["index"] or 0) else ""
+    )
+
+
+@dataclass(frozen=True)
+class Interface:
+    """One graph's inputs and outputs, by meaning."""
+
+    path: Path
+    inputs: dict[str, Declared]
+    outputs: dict[str, Declared]
+    packs_rows: bool  # its attention writes new keys over a row's trailing padding
+
+    @classmethod
+    def of(cls, path: Path) -> Interface:
+        graph = read_graph(path).graph
+        constants = {tensor.name for tensor in graph.initializer}
+        given = [info for info in graph.input if info.name not in constants]
+        inputs, outputs = (
+            {key: Declared.of(info) for info in infos if (key := meaning(info.name))} for infos in (given, graph.output)
+        )
+        problems = []
+        if unknown := [info.name for info in given if not meaning(info.name)]:
+            problems.append(f"inputs that exportkit does not understand: {_listed(unknown)}")
+        if missing := [name for name, ports in (("input_ids", inputs), ("logits", outputs)) if name not in ports]:
+            problems.append(f"no {' or '.join(missing)}")
+        if unpaired := [port.name for key, port in inputs.items() if key[0].isdigit() and key not in outputs]:
+            others = [info.name for info in graph.output if not meaning(info.name)]
+            problems.append(
+                f"no output for {_listed(unpaired)}" + (f", and unknown outputs {_listed(others)}" if others else "")
+            )
+        if problems:
+            raise InputError(
+                f"{path} can't be driven. It has {'; '.join(problems)}. Rename them as docs/format.md shows."
+            )
+        attention = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
+        return cls(
+            path, inputs, outputs, bool(attention) and not any(name for node in attention for name in node.input[10:11])
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def graphs_at(path: Path) -> tuple[Path, Path]:
+    """The graph for an empty past and the graph for the rest. Most tools write one that does both."""
+    folder = path if path.is_dir() else path.parent
+    if all((folder / name).is_file() for name in _PAIR) and (path.is_dir() or path.name in _PAIR):
+        return folder / _PAIR[0], folder / _PAIR[1]
+    if not path.is_dir():
+        return path, path
+    found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+    chosen = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
+    if len(chosen) != 1:
+        names = _listed([file.name for file in found])
+        raise InputError(f"{path} holds several graphs ({names}). Pass the .onnx file to check.")
+    return chosen[0], chosen[0]

@@ -1,0 +1,38 @@
+"""How a check opens a graph: the settings of its session, and the edits that it makes in memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from exportkit.runtime.session import SessionSettings
+
+if TYPE_CHECKING:
+    import onnx
+
+_SMALL_MODEL = 2e8  # parameters
+
+
+def for_checking(parameters: int) -> SessionSettings:
+    """A check takes few steps, and its memory must stay near one copy of a large model."""
+    return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
+
+
+def expose_sums(model: onnx.ModelProto) -> None:
+    """Make every sum an output. The residual stream is among them, whichever tool built the graph."""
+    known = {output.name for output in model.graph.output}
+    for node in model.graph.node:
+        names = node.output[:1] if node.op_type == "Add" else node.output[3:] if node.op_type.startswith("Skip") else []
+        for name in names:
+            if name and name not in known:
+                model.graph.output.add(name=name)
+
+
+def exact_activations(model: onnx.ModelProto) -> None:
+    """Make quantized products round nothing but their weights."""
+    graphs = [model.graph]
+    while graphs:
+        for attribute in (each for node in graphs.pop().node for each in node.attribute):
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+            elif attribute.HasField("g"):
+                graphs.append(attribute.g)

@@ -1,0 +1,207 @@
+"""The check. The eager model and the graph take turns in memory: eager, graph, eager again on the graph's caches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from exportkit import progress
+from exportkit.cache.walk import with_history
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.report import Divergence, ScenarioResult
+from exportkit.contract.spec import DecoderSpec
+from exportkit.errors import ExportError, ExportkitError, brief
+from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
+from exportkit.parity.eager import EagerRunner
+from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
+from exportkit.parity.scenarios import Scenario, without_tiling
+from exportkit.parity.shipped import play_as_loaded
+from exportkit.parity.verdict import Compared, Evidence, judged
+from exportkit.runtime.flat import FlatRunner
+from exportkit.runtime.runner import Memory, Output, Runner
+from exportkit.system.threads import torch_threads
+
+Plan = Callable[[DecoderSpec, int], list[Scenario]]  # the scenarios for a model, and for one draw of their tokens
+_DRAWS = 3
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Something to check. Its runners are opened only for their turn."""
+
+    open: Callable[[], Runner]
+    tolerance: Tolerance
+    open_inside: Callable[[], Runner] | None = None  # a runner that also returns its activations
+    manifest: Manifest | None = None  # of a folder that `load` would run
+
+
+@dataclass
+class _Case:
+    scenario: Scenario
+    reference: Reference
+    spec: DecoderSpec
+    tolerance: Tolerance
+    evidence: Evidence = field(default_factory=Evidence)
+    graph_caches: dict[int, Memory] = field(default_factory=dict)  # before the steps at which the sides swap
+
+    @property
+    def _swaps(self) -> list[int]:
+        """The steps before which the sides swap caches: each append, and the last. None if eager has no cache,
+        or if they start from the same one."""
+        steps = self.scenario.steps if self.reference.outputs[0].memory.state and not self.scenario.tiled else ()
+        return [
+            index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
+        ]
+
+    @contextmanager
+    def _attempting(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.evidence.raised = f"{label} raised: {brief(error)}"
+
+    def _note(self, index: int, label: str, output: Output, runner: Runner) -> None:
+        feed, expected = self.scenario.steps[index].feed, self.reference.outputs[index]
+        found = differences(output, expected, feed, self.spec, runner.last_only)
+        by_row = len(feed.mask) > 1 and found["logits"].error > self.tolerance.quiet
+        rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
+        self.evidence.steps.append(Compared(label, found, rows))
+
+    def _play(self, runner: Runner, manifest: Manifest | None = None) -> Iterator[Output]:
+        past = self.reference.past(self.scenario, self.spec)
+        return play_as_loaded(runner, manifest, self.scenario, past) if manifest else play(runner, self.scenario, past)
+
+    def graph_turn(self, graph: Runner, manifest: Manifest | None) -> None:
+        """Our own folders run as `load` runs them. The swaps then take the plain path of other runtimes."""
+        outputs = self._play(graph, manifest)
+        for index, step in enumerate(self.scenario.steps):
+            with self._attempting(step.name):
+                self._note(index, step.name, output := next(outputs), graph)
+            if self.evidence.raised:
+                return
+            if index + 1 in self._swaps:
+                self.graph_caches[index + 1] = Memory({key: each.clone() for key, each in output.memory.state.items()})
+        if manifest and self.scenario.chunk and self.evidence.error <= self.tolerance.limit:
+            first = self.scenario.steps[0]
+            with self._attempting(label := f"{first.name}, in one plain call"):
+                self._note(0, label, take(graph, first, None), graph)
+        self._swap(
+            graph, {index: self.reference.outputs[index - 1].memory for index in self._swaps}, "the graph on eager's"
+        )
+
+    def eager_turn(self, eager: EagerRunner) -> None:
+        eager.restart()
+        self._swap(eager, self.graph_caches, "eager on the graph's")
+        if self.evidence.error > self.tolerance.quiet:
+            self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
+        if self.scenario.tiled and (wrong := self.evidence.first_unexplained(self.tolerance)):
+            count = self.evidence.steps.index(wrong[0]) + 1
+            self.reference.excuse = tiled_disagreement(eager, self.scenario, self.reference, count)
+
+    def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
+        axes = {slot.key: slot.axis for slot in self.spec.slots}
+        for index, memory in caches.items():
+            if self.evidence.raised or self.evidence.error > self.tolerance.limit:
+                return
+            step = self.scenario.steps[index]
+            with self._attempting(label := f"{step.name}, {whose} cache"):
+                state = {
+                    key: with_history(each, axis, step.feed.past) if (axis := axes[key]) else each
+                    for key, each in memory.state.items()
+                }
+                self._note(index, label, take(runner, step, Memory(state)), runner)
+
+    def narrowed(self, divergence: Divergence, inside: Runner) -> Divergence:
+        """A fault after a layer's cache shows first in the next layer's. Find the first layer whose output is wrong."""
+        names = [step.name for step in self.scenario.steps]
+        if divergence.step not in names:
+            return divergence
+        index = names.index(divergence.step)
+        expected, chosen = self.reference.outputs[index].activations, watched(self.scenario.steps[index].feed)
+        output = next(each for turn, each in enumerate(self._play(inside)) if turn == index)
+        values = [at(each, chosen) for each in output.activations if each.is_floating_point()]
+        shown = len(expected) if divergence.layer is None else divergence.layer
+        if not 0 < shown <= len(expected) or not any(each.shape == expected[0].shape for each in values):
+            return divergence
+        alike = min(divergence.error, self.tolerance.limit) / 10
+        found = self.evidence.steps[index].differences
+        slots = [slot for slot in self.spec.slots if slot.present in found and slot.layer < shown]
+        sound = {slot.layer for slot in slots} - {slot.layer for slot in slots if found[slot.present].error > alike}
+        for layer in range(max(sound, default=0), shown):
+            if all(difference(each, expected[layer]).error > alike for each in values):
+                return replace(divergence, layer=layer)
+        return divergence
+
+    def result(self) -> ScenarioResult:
+        if self.reference.excuse:
+            return ScenarioResult(self.scenario.name, "not run", self.reference.excuse)
+        if self.reference.fault:
+            return ScenarioResult(self.scenario.name, "failed", self.reference.fault)
+        return judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
+
+
+@contextmanager
+def _stopping(scenario: Scenario) -> Iterator[None]:
+    """An error in the check itself ends it, with no verdict."""
+    try:
+        yield
+    except ExportkitError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"The check broke down in {scenario.name} ({type(error).__name__}: {brief(error)}), so it has no verdict. "
+            "If memory ran out, free some, or leave that scenario out with --skip. Otherwise please report it."
+        ) from error
+
+
+def _played(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
+    progress.step("Running the eager model")
+    eager = open_eager()
+    spec = eager.found.spec
+    scenarios = [without_tiling(each, spec) if eager.found.cache_failure else each for each in plan(spec, draw)]
+    cases = []
+    for scenario in scenarios:
+        with _stopping(scenario):
+            cases.append(_Case(scenario, record(eager, scenario), spec, subject.tolerance))
+    live = [case for case in cases if not (case.reference.excuse or case.reference.fault)]
+    eager.close()
+
+    progress.step("Running the graph")
+    graph = subject.open()
+    with torch_threads(None if isinstance(graph, FlatRunner) else 1):  # torch's idle threads would spin beside it
+        for case in live:
+            with _stopping(case.scenario):
+                case.graph_turn(graph, subject.manifest)
+    del graph
+
+    if any(case.graph_caches or case.evidence.error > subject.tolerance.quiet for case in live):
+        progress.step("Running the eager model on the graph's caches")
+        eager = open_eager()
+        for case in live:
+            with _stopping(case.scenario):
+                case.eager_turn(eager)
+        eager.close()
+    return cases
+
+
+def among(plan: Plan, names: Container[str]) -> Plan:
+    return lambda spec, draw: [scenario for scenario in plan(spec, draw) if scenario.name in names]
+
+
+def run_scenarios(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan) -> list[ScenarioResult]:
+    """A scenario whose tokens turn out too sensitive to rounding is played again with others."""
+    cases: dict[str, _Case] = {}
+    for draw in range(_DRAWS):
+        cases |= {case.scenario.name: case for case in _played(open_eager, subject, plan, draw)}
+        again = {name for name, case in cases.items() if case.evidence.too_sensitive(subject.tolerance)}
+        if not again:
+            break
+        plan = among(plan, again)
+    results = [case.result() for case in cases.values()]
+    if subject.open_inside and any(result.divergence for result in results):
+        progress.step("Looking for the layer at fault")
+        inside = subject.open_inside()
+        for result in results:
+            result.divergence = result.divergence and cases[result.name].narrowed(result.divergence, inside)
+    return results

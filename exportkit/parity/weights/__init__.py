@@ -1,0 +1,1 @@
+"""Read a graph's stored weights back, and tie them to the source model's."""

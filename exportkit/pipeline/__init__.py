@@ -1,0 +1,1 @@
+"""The stages of an export, and the flows that run them: build, check and blame."""

@@ -1,0 +1,50 @@
+"""The command that runs one failed scenario again, alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.report import QUALITY, WEIGHTS, Report
+
+
+def _command(*words: str, options: Mapping[str, Any]) -> str:
+    flags: list[str] = []
+    for name, value in options.items():
+        if value:
+            flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+    return shlex.join(["exportkit", *words, *flags])
+
+
+def _call(function: str, *arguments: str, options: Mapping[str, Any]) -> str:
+    keywords = [f"{name}={value!r}" for name, value in options.items() if value]
+    return f"exportkit.{function}({', '.join([*arguments, *keywords])})"
+
+
+def add_replays(
+    report: Report, model: str | None, options: Mapping[str, Any], unpublished: GraphOptions | None = None
+) -> None:
+    """`model` is None for a live one. An export that was not published has to be made again first, unchecked."""
+    folder = f"{report.graph}-unchecked" if unpublished else report.graph
+    before = ""
+    if unpublished:
+        changed = {
+            key: value for key, value in dataclasses.asdict(unpublished).items() if value != getattr(GraphOptions, key)
+        }
+        if model is None:
+            before = _call("export", "model", repr(folder), "check=False", options=changed | {"force": True}) + "; "
+        else:
+            before = (
+                _command("export", model, "-o", folder, "--no-check", "--force", options={**changed, **options})
+                + " && "
+            )
+    for failure in report.failures:
+        only = None if failure.name in (WEIGHTS, QUALITY) else failure.name
+        if model is None:
+            again = _call("check", repr(folder), "model=model", options={"scenarios": only and [only], **options})
+        else:
+            again = _command("check", folder, "--model", model, options={"scenario": only, **options})
+        failure.replay = before + again

@@ -1,1 +1,0 @@
-"""Lower precision, chosen by measuring the model on text."""

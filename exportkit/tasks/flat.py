@@ -1,0 +1,128 @@
+"""A decoder with only tensors in and out."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from exportkit.cache.walk import State, state_of
+from exportkit.compat.transformers import returned_cache
+from exportkit.contract.options import GraphOptions, Logits
+from exportkit.contract.spec import Slot
+from exportkit.errors import InputError
+from exportkit.patching.engine import patched
+from exportkit.tasks.probe import Probe, call, describe
+
+Tensor = torch.Tensor
+
+
+def last_unmasked(values: Tensor, attention_mask: Tensor) -> Tensor:
+    """[B, S, N] to [B, 1, N]: each row's last token that the mask keeps."""
+    length = values.shape[1]
+    kept = attention_mask.narrow(1, attention_mask.shape[1] - length, length) != 0
+    last = (kept * torch.arange(length, device=values.device)).amax(dim=1)
+    return values.gather(1, last[:, None, None].expand(-1, 1, values.shape[2]))
+
+
+class FlatDecoder(torch.nn.Module):
+    """forward(input_ids, attention_mask, position_ids, *states) returns (logits, *states).
+
+    States go by layer, key before value. With `inputs_embeds` the first input is embeddings, and with
+    `hidden_states` the last output is `last_hidden_state`. Trace it inside `exportkit.patched()`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        logits: Logits = "all",
+        inputs_embeds: bool = False,
+        hidden_states: bool = False,
+        _probe: Probe | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(f"FlatDecoder takes a model from AutoModelForCausalLM, not {type(model).__name__}.")
+        self.model: Any = model
+        self.training = model.training
+        self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
+        self._found = _probe or describe(model)
+        self._slots: tuple[Slot, ...] = self._found.spec.slots
+
+    @classmethod
+    def _shaped(cls, model: torch.nn.Module, options: GraphOptions, found: Probe) -> FlatDecoder:
+        """For a model that was already probed."""
+        extras = {"inputs_embeds": options.inputs_embeds, "hidden_states": options.hidden_states}
+        return cls(model, logits=options.logits, **extras, _probe=found)
+
+    def example_inputs(self, batch: int = 2, length: int = 3, past: int = 5) -> tuple[Tensor, ...]:
+        """Inputs of these sizes to trace with. With `past=0`, the states are the empty ones."""
+        weight = self.model.get_input_embeddings().weight
+        ids = torch.ones(batch, length, dtype=torch.long, device=weight.device)
+        first = weight.new_zeros(batch, length, weight.shape[1]) if self._options.inputs_embeds else ids
+        states = [ids.new_zeros(slot.sized(batch, past), dtype=getattr(torch, slot.dtype)) for slot in self._slots]
+        return first, ids.new_ones(batch, past + length), ids.cumsum(1) + past - 1, *states
+
+    def dynamic_shapes(self) -> tuple[Any, ...]:
+        """The `dynamic_shapes` argument of torch.export.export for these inputs."""
+        dynamic = torch.export.Dim.DYNAMIC
+        states = tuple(dict.fromkeys({0, slot.axis or 0}, dynamic) for slot in self._slots)
+        return (*({0: dynamic, 1: dynamic} for _ in range(3)), states)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor) -> Any:
+        if len(states) != len(self._slots):
+            raise InputError(f"This decoder takes {len(self._slots)} state tensors, and got {len(states)}.")
+        state = {slot.key: tensor for slot, tensor in zip(self._slots, states, strict=True)}
+        past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
+        mask = self._found.model_mask(attention_mask, input_ids.shape[1])
+        inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
+        with patched(), ExitStack() as hooks:
+            hidden = self._watch(hooks, attention_mask)
+            output = call(self.model, self._found.layout.fill(self._all_states(state), past), **inputs)
+        logits = output["logits"]
+        if self._options.logits == "last" and "head" not in hidden:
+            logits = last_unmasked(logits, attention_mask)
+        present = state_of(returned_cache(output))
+        extra = [hidden.get("decoder", hidden.get("head"))] if self._options.hidden_states else []
+        return logits, *(present[slot.key] for slot in self._slots), *extra
+
+    def _tokens(self, first: Tensor) -> dict[str, Tensor]:
+        return {"inputs_embeds" if self._options.inputs_embeds else "input_ids": first}
+
+    def _all_states(self, state: State) -> State:
+        """A copy of each fixed-size state, which a model may overwrite in place."""
+        return state | {slot.key: state[slot.key].clone() for slot in self._slots if slot.axis is None}
+
+    def _tie_sizes(self, ids: Tensor, mask: Tensor, positions: Tensor, state: State) -> Any:
+        """Tell the tracer which sizes are equal, and return the past length."""
+        pasts = [state[slot.key].shape[slot.axis] for slot in self._slots if slot.axis]
+        past = pasts[0] if pasts else mask.shape[1] - ids.shape[1]
+        equal = [(tensor.shape[0], ids.shape[0]) for tensor in (mask, positions, *state.values())]
+        equal += [(other, past) for other in pasts[1:]]
+        equal += [(positions.shape[1], ids.shape[1]), (mask.shape[1], past + ids.shape[1])]
+        for left, right in equal:
+            if type(left) is int and type(right) is int and left != right:
+                shapes = ", ".join(str(list(tensor.shape)) for tensor in (ids, mask, positions, *state.values()))
+                raise InputError(f"The inputs disagree on the batch size or a length ({left} and {right}): {shapes}.")
+            torch._check(left == right)
+        torch._check(past >= 0)
+        return past
+
+    def _watch(self, hooks: ExitStack, attention_mask: Tensor) -> dict[str, Tensor]:
+        """Catch the final hidden state, and cut it to one token before the head multiplies it."""
+        seen: dict[str, Tensor] = {}
+
+        def before_head(_: Any, args: tuple[Tensor, ...]) -> Any:
+            seen["head"] = args[0]
+            return last_unmasked(args[0], attention_mask) if self._options.logits == "last" else None
+
+        def after_decoder(_: Any, args: Any, output: Any) -> None:
+            seen["decoder"] = output[0]
+
+        if (head := self.model.get_output_embeddings()) is not None:
+            hooks.enter_context(head.register_forward_pre_hook(before_head))
+        if self._options.hidden_states and self.model.base_model is not self.model:
+            hooks.enter_context(self.model.base_model.register_forward_hook(after_decoder))
+        return seen

@@ -1,0 +1,259 @@
+"""Find a decoder's state and limits by running it."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
+from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
+from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec, Slot
+from exportkit.errors import ExportError, brief
+from exportkit.patching.engine import patched, unpatched
+from exportkit.tasks.standin import StandInWeights
+
+_THRESHOLDS = {
+    "sliding-window": ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
+    "attention-chunk": ("attention_chunk_size",),
+    "scan-chunk": ("mamba_chunk_size", "chunk_size", "block_size"),
+    "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
+}
+_DEFAULT_SCAN_CHUNK = 64  # the delta-rule kernels' own, which no config states
+_SUPPLIED = {  # to every call of a graph, though a caller of the model may leave them out
+    "position_ids": "position_ids that count from 0",
+    "attention_mask": "an attention_mask of ones",
+    "use_cache": "use_cache=True",
+}
+_SAME_ANSWER = 1e-3  # of the largest logit
+
+
+@dataclass(frozen=True)
+class Probe:
+    spec: DecoderSpec
+    layout: CacheTemplate
+    cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
+
+    def model_mask(self, mask: torch.Tensor, length: Any) -> torch.Tensor:
+        """A model without attention takes the mask of its `length` new tokens only."""
+        grows = any(slot.axis for slot in self.spec.slots)
+        return mask if grows else mask.narrow(1, mask.shape[1] - length, length)
+
+
+def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
+    """One forward pass, with the cache and the inputs that this model's forward takes."""
+    if cache is None and inputs.get("use_cache", True):
+        cache = starting_cache(model)
+    if cache is not None:
+        inputs[cache_argument(model)] = cache
+    return _enter(model, {"use_cache": True, "return_dict": True, **inputs})
+
+
+def _enter(model: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+    """In a traceback, this frame marks where our code ends and the model's begins."""
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        inputs.pop("position_ids", None)
+    return model(**inputs)
+
+
+def is_models_own(error: BaseException) -> bool:
+    """Whether the model's code raised this in `call`, and neither a hook of ours nor a lack of memory did."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        return False
+    modules = ((frame, frame.f_globals.get("__name__", "")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    # a patch only wraps the model's code
+    ours = [frame for frame, name in modules if name.startswith("exportkit.") and ".patching." not in name]
+    return bool(ours) and ours[-1].f_code is _enter.__code__
+
+
+def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The members of the module list that holds most of the parameters."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        return {}
+    name, largest = max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
+    return {f"{name}.{index}": layer for index, layer in enumerate(largest)}
+
+
+def _prefill(model: torch.nn.Module, batch: int, length: int, start: int = 0, **extra: Any) -> Any:
+    ones = torch.ones(batch, length, dtype=torch.long, device=next(model.parameters()).device)
+    with torch.no_grad():
+        return call(model, None, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
+
+
+def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
+    """Compare the caches of two runs, at batch 2 and 3, to tell each tensor's axes apart."""
+    others = dict(leaves(long))
+    slots = {}
+    for path, tensor in leaves(short):
+        if not is_state(tensor):
+            continue
+        layer, name = slot_of(path)
+        sizes = list(zip(tensor.shape, others[path].shape, strict=True))
+        if name in ("key", "value"):
+            sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
+        if sizes[0] != (2, 3) or any(a != b and (a, b) != lengths for a, b in sizes[1:]):
+            raise ExportError(
+                f"The cache's {name} in layer {layer} has shape {list(tensor.shape)} for 2 rows of {lengths[0]} "
+                f"tokens and {list(others[path].shape)} for 3 rows of {lengths[1]}. A graph's state must have the "
+                "batch first, and either a fixed size or one entry per token."
+            )
+        shape = tuple(a if a == b else None for a, b in sizes[1:])
+        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."))
+    if not slots:
+        raise ExportError("The model returns no cache, so there is no state that a graph could take and return.")
+    order = {"key": 0, "value": 1}
+    return dict(sorted(slots.items(), key=lambda item: (item[1].layer, order.get(item[1].name, 2), item[1].name)))
+
+
+def _size(config: Any, name: str) -> int | None:
+    size = getattr(config, name, None)
+    return size if isinstance(size, int) and size > 0 else None
+
+
+def _position_table(model: torch.nn.Module, config: Any) -> int | None:
+    """The config's maximum is a hard limit only if the model fails there."""
+    size = _size(config, "max_position_embeddings")
+    if size is None or _rope_switch(config):
+        return None
+    try:
+        _prefill(model, 1, 1, start=size, use_cache=False)
+    except (IndexError, RuntimeError) as error:
+        if not is_models_own(error):
+            raise
+        return size
+    return None
+
+
+def _rope_switch(config: Any) -> int | None:
+    for settings in rope_settings(config):
+        if settings["rope_type"] in ("longrope", "su"):
+            return longrope_switch(config, settings)
+        if "dynamic" in settings["rope_type"]:
+            return int(config.max_position_embeddings)
+    return None
+
+
+def _thresholds(config: Any, slots: list[Slot]) -> dict[str, int]:
+    found, settings = {ROPE_SWITCH: _rope_switch(config)}, dict(vars(config))
+    if isinstance(getattr(type(config), "sliding_window", None), property):
+        settings["sliding_window"] = config.sliding_window
+    for name, fields in _THRESHOLDS.items():
+        sizes = (settings.get(field) for field in fields)
+        found[name] = next((size for size in sizes if type(size) is int and size > 0), None)
+    recurrent = any(slot.name.startswith("recurrent_state") for slot in slots)
+    found["scan-chunk"] = (found["scan-chunk"] or _DEFAULT_SCAN_CHUNK) if recurrent else None
+    return {name: size for name, size in found.items() if size}
+
+
+def _refill_at(model: Any, config: Any) -> int | None:
+    """Phi-3 and its kin drop the cache when generation passes the original context length."""
+    name = "original_max_position_embeddings"
+    prepare = inspect.unwrap(getattr(type(model), "prepare_inputs_for_generation", call))
+    return getattr(config, name, None) if name in prepare.__code__.co_names and _rope_switch(config) else None
+
+
+def _run(model: Any, context: Callable[[], AbstractContextManager[Any]], failure: str | None) -> Probe:
+    lengths = (3, 7)
+    with context():
+        short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
+        config = model.config.get_text_config()
+        max_positions = _position_table(model, config)
+    cache = returned_cache(short)
+    slots = _slots(cache, returned_cache(long), lengths)
+    token_count, embedding_size = model.get_input_embeddings().weight.shape
+    spec = DecoderSpec(
+        slots=tuple(slots.values()),
+        vocab_size=short["logits"].shape[-1],
+        token_count=token_count,
+        embedding_size=embedding_size,
+        max_positions=max_positions,
+        thresholds=_thresholds(config, list(slots.values())),
+        refill_at=_refill_at(model, config),
+        context_length=_size(config, "max_position_embeddings"),
+        attention_heads=_size(config, "num_attention_heads") or 1,
+    )
+    return Probe(spec, CacheTemplate(cache, slots), failure)
+
+
+def _answer(model: Any, found: Probe, left_out: Collection[str]) -> torch.Tensor:
+    """The logits for a few tokens, with padding's id among them, which some models look for."""
+    ids = torch.arange(3, 9)[None] % found.spec.token_count
+    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if isinstance(padding, int) and 0 <= padding < found.spec.token_count:
+        ids[0, 2] = padding
+    inputs = {"position_ids": torch.arange(6)[None], "attention_mask": torch.ones_like(ids), "use_cache": True}
+    inputs = {name: value for name, value in inputs.items() if name not in left_out} | {"input_ids": ids}
+    if found.cache_failure:
+        inputs["use_cache"] = False
+    elif (cache := starting_cache(model)) is not None:
+        inputs[cache_argument(model)] = cache
+    with torch.no_grad(), StandInWeights():
+        logits = _enter(model, inputs | {"return_dict": True})["logits"]
+    return logits.nan_to_num(0, 0, 0).masked_fill(logits < -1e30, 0)  # a token that is ruled out has no scale
+
+
+def _require_same_answer(model: Any, found: Probe) -> None:
+    """The check gives the graph and the model the same inputs, so it can't see that one of those changes the answer."""
+    supplied = _answer(model, found, ())
+
+    def changes(left_out: Collection[str]) -> bool | None:
+        """None if the model needs these, so that its callers supply them too."""
+        try:
+            own = _answer(model, found, left_out)
+        except Exception as error:
+            if not is_models_own(error):
+                raise
+            return None
+        return bool((own - supplied).abs().max() > _SAME_ANSWER * supplied.abs().max())
+
+    together = changes(_SUPPLIED)
+    if together is False:
+        return
+    causes = [name for name in _SUPPLIED if changes([name])] or (list(_SUPPLIED) if together else [])
+    if causes:
+        given = " and ".join(_SUPPLIED[name] for name in causes)
+        raise ExportError(
+            f"{type(model).__name__} answers differently when it is given {given} than when it is not. An export "
+            "always supplies that, so it would not answer as the model does. Make the model's forward treat both "
+            "alike, or trace exportkit.FlatDecoder and feed it your own inputs."
+        )
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    try:
+        with unpatched():
+            yield
+    except ExportError:
+        raise
+    except Exception as error:
+        if not is_models_own(error):
+            raise ExportError(f"The model can't be probed: {brief(error)}.") from error
+        hint = " If an edit refers to your half-precision modules, call model.float() first." * ("dtype" in str(error))
+        raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}.{hint}") from error
+
+
+def describe(model: torch.nn.Module) -> Probe:
+    """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
+    with _probing():
+        try:
+            return _run(model, nullcontext, None)
+        except AttributeError as error:
+            if not is_models_own(error):
+                raise
+            _prefill(model, 1, 2, use_cache=False)
+            return _run(model, patched, brief(error))
+
+
+def probe(model: torch.nn.Module) -> Probe:
+    """Describe an fp32 model in eval mode, and refuse it if its export would answer `model(ids)` differently."""
+    found = describe(model)
+    with _probing():
+        _require_same_answer(model, found)
+    return found

@@ -1,0 +1,50 @@
+"""The text that calibration runs on, and other text to measure the result on. Both are model-written."""
+
+from __future__ import annotations
+
+from importlib import resources
+from typing import Any
+
+import torch
+
+from exportkit.contract.spec import DecoderSpec
+
+_CALIBRATION_LENGTH, _HELD_OUT_LENGTH = 128, 512
+_RANDOM_TOKENS = 2560  # about as many as the calibration text has
+
+
+def read(name: str) -> str:
+    return resources.files(__package__).joinpath(f"{name}.txt").read_text(encoding="utf-8")
+
+
+def _ids(name: str, tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+    if tokenizer is not None:
+        return torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
+    generator = torch.Generator().manual_seed(len(name))
+    return torch.randint(min(spec.token_count, spec.vocab_size), (_RANDOM_TOKENS,), generator=generator)
+
+
+def _rows(ids: torch.Tensor, length: int, tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+    """Whole rows, each starting with the token that the tokenizer starts a text with, if there is one."""
+    length = min(length, spec.limit or length, len(ids))
+    rows = ids[: len(ids) // length * length].view(-1, length).clone()
+    if tokenizer is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id:
+        rows = rows.roll(1, dims=1)
+        rows[:, 0] = tokenizer.bos_token_id
+    return rows
+
+
+def calibration(tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+    return _rows(_ids("calibration", tokenizer, spec), _CALIBRATION_LENGTH, tokenizer, spec)
+
+
+def held_out(tokenizer: Any, spec: DecoderSpec, stepwise: bool) -> tuple[str, torch.Tensor]:
+    """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
+    label = "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
+    row = _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]
+    lengths = range(1, row.shape[1] + 1)
+    if stepwise:
+        length = next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths))
+    else:
+        length = next((total for total in reversed(lengths) if not spec.refusal(1, total, total)), 0)
+    return label, row[:, : max(length, 1)]

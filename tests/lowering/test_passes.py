@@ -1,0 +1,393 @@
+"""Each pass on small graphs: one that it must rewrite, and near misses that it must leave. Either way, results stay."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+from helpers import assert_close
+
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.spec import DecoderSpec, Slot
+from exportkit.loading.weights import Skeleton
+from exportkit.lowering.emitter import BOOL, FLOAT, INT64, OURS, dims, typed
+from exportkit.lowering.graph import Graph, extracted
+from exportkit.lowering.passes import order
+from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention
+from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
+from exportkit.lowering.passes.experts import loop_over_experts
+from exportkit.lowering.passes.layouts import cancel_layouts
+from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
+from exportkit.lowering.passes.packing import pack_projections
+from exportkit.lowering.passes.rotary import fuse_rotations
+from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
+from exportkit.lowering.passes.storage import store_weights
+from exportkit.patching.scan import linear_scan
+from exportkit.tracing.sizes import B, S, T
+
+HEADS, SIZE, WIDTH, WINDOW = 2, 16, 32, 600
+LOWEST = float(np.finfo(np.float32).min)
+SIZES = [(2, 3, 0), (1, 1, 4), (2, 7, 900)]  # rows, new tokens, past ones
+
+
+class Sketch:
+    """A graph under construction, with the tokens' embeddings as `x`."""
+
+    def __init__(self, **options):
+        slots = tuple(Slot(0, name, (HEADS, None, SIZE)) for name in ("key", "value"))
+        spec = DecoderSpec(slots, 50, 50, WIDTH, thresholds={"sliding-window": WINDOW})
+        self.graph = Graph.empty(spec, GraphOptions(**options), Skeleton(torch.nn.Module()))
+        self.g, self.random = self.graph.g, np.random.default_rng(0)
+        self.ids, self.mask, self.positions = self.graph.token_inputs
+        self.x = self.g.op("Gather", self.normal(50, WIDTH), self.ids, axis=0, shape=(B, S, WIDTH))
+
+    def __getattr__(self, op_type):
+        result = BOOL if op_type in ("Equal", "Less", "LessOrEqual", "Greater") else None
+        return lambda *operands: self.g.math(op_type, *operands, result=result)
+
+    def normal(self, *shape):
+        return self.g.const(self.random.normal(size=shape), FLOAT)
+
+    def weight(self, name, *shape):
+        tensor = torch.tensor(self.random.normal(size=shape) / 4, dtype=torch.float32)
+        value = self.g.initializer(name, ir.Tensor(tensor.numpy()))
+        value.meta["tensor"] = tensor
+        return value
+
+    def linear(self, x, weight):
+        return self.g.op(f"{OURS}::Linear", x, weight, transposed=0, shape=(*dims(x)[:-1], dims(weight)[0]))
+
+    def heads(self, x):
+        return self.g.swap(self.g.reshape(x, (B, S, HEADS, SIZE)), 1, 2)
+
+
+def outputs_of(graph, sizes):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    model = extracted(list(graph.g.graph.outputs), "sketch")
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+    for batch, new, past in sizes:
+        random, mask = np.random.default_rng(1), np.ones((batch, past + new), np.int64)
+        mask[1:, :2] = 0
+        feed = {"input_ids": random.integers(50, size=(batch, new)), "attention_mask": mask}
+        feed["position_ids"] = (mask.cumsum(1) - 1).clip(0)[:, past:]
+        feed |= {slot.past: random.normal(size=slot.sized(batch, past)).astype(np.float32) for slot in graph.spec.slots}
+        result = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})[0]
+        yield result[mask[:, past:] == 1]
+
+
+def rewritten(draw, *passes, sizes=SIZES, **options):
+    """The graph that `draw` makes, after these passes. Its result, [B, S, ...], must be what it was without them."""
+    graphs = []
+    for chosen in ((), passes):
+        sketch = Sketch(**options)
+        result = draw(sketch)
+        sketch.graph.add_output("logits", result)
+        sketch.g.graph.outputs.insert(0, sketch.g.graph.outputs.pop())
+        sketch.graph.output_names.insert(0, sketch.graph.output_names.pop())
+        order.run_passes(sketch.graph, (*chosen, store_weights))
+        graphs.append(sketch.graph)
+    for before, after in zip(*(outputs_of(graph, sizes) for graph in graphs), strict=True):
+        assert_close(after, before)
+    return graphs[1]
+
+
+def counts(graph):
+    return collections.Counter(node.op_type for node in graph.g.graph)
+
+
+def norm(s, x, *, power=2, axis=2, of=None, epsilon=1e-2):
+    shape = [1 if each == axis else size for each, size in enumerate(dims(x))]
+    mean = s.g.op("ReduceMean", s.Pow(of or x, power), s.g.const([axis]), keepdims=1, shape=shape)
+    return s.Mul(s.Mul(x, s.Reciprocal(s.Sqrt(s.Add(mean, epsilon)))), s.normal(WIDTH))
+
+
+NORMS = {
+    "an RMS norm": (lambda s: norm(s, s.x), 1),
+    "a fourth power": (lambda s: norm(s, s.x, power=4), 0),
+    "over the tokens": (lambda s: norm(s, s.x, axis=1), 0),
+    "another tensor's size": (lambda s: norm(s, s.x, of=s.Sin(s.x)), 0),
+    "an epsilon that varies": (lambda s: norm(s, s.x, epsilon=s.g.cast(T, FLOAT)), 0),
+}
+
+
+@pytest.mark.parametrize("case", NORMS)
+def test_fuse_norms(case):
+    draw, fused = NORMS[case]
+    assert counts(rewritten(draw, fuse_norms))["SimplifiedLayerNormalization"] == fused
+
+
+RESIDUALS = {
+    "a residual sum": (lambda s: s.Add(norm(s, total := s.Add(s.x, s.Sin(s.x))), total), 1),
+    "a bias": (lambda s: norm(s, s.Add(s.x, s.normal(WIDTH))), 0),
+    "a difference": (lambda s: norm(s, s.Sub(s.x, s.Sin(s.x))), 0),
+}
+
+
+@pytest.mark.parametrize("case", RESIDUALS)
+def test_fuse_residuals(case):
+    draw, fused = RESIDUALS[case]
+    assert counts(rewritten(draw, fuse_norms, fuse_residuals))["SkipSimplifiedLayerNormalization"] == fused
+
+
+def angles(s):
+    positions = s.g.reshape(s.g.cast(s.positions, FLOAT), (B, 1, S, 1))
+    return s.Mul(positions, s.g.const(np.geomspace(1, 1e-3, SIZE // 2), FLOAT))
+
+
+def doubled(s):
+    return s.g.concat([angles(s), angles(s)], -1)
+
+
+def differing_far_out(s):
+    is_far = s.Greater(s.g.reshape(s.positions, (B, 1, S, 1)), 500)
+    return s.g.concat([angles(s), s.g.where(is_far, s.Neg(angles(s)), angles(s), FLOAT)], -1)
+
+
+def from_table(s, last_row=0.0):
+    table = np.tile(np.arange(907)[:, None] * np.geomspace(1, 1e-3, SIZE // 2), 2)
+    table[-1, 0] += last_row
+    rows = s.g.op("Gather", s.g.const(table, FLOAT), s.positions, axis=0, shape=(B, S, SIZE))
+    return s.g.reshape(rows, (B, 1, S, SIZE))
+
+
+def rotated(s, x, table=doubled, negate=1):
+    halves = [s.g.slice(x, -1, start, SIZE // 2) for start in (0, SIZE // 2)]
+    halves[negate] = s.Neg(halves[negate])
+    return s.Add(s.Mul(x, s.Cos(table(s))), s.Mul(s.g.concat(halves[::-1], -1), s.Sin(table(s))))
+
+
+ROTATIONS = {
+    "computed tables": ({}, True),
+    "a stored table": ({"table": from_table}, True),
+    "halves that differ far out": ({"table": differing_far_out}, False),
+    "a stored table that differs in its last row": ({"table": lambda s: from_table(s, last_row=1.0)}, False),
+    "the other way round": ({"negate": 0}, False),
+}
+
+
+@pytest.mark.parametrize("case", ROTATIONS)
+def test_fuse_rotations(case):
+    settings, fused = ROTATIONS[case]
+    graph = rewritten(lambda s: s.g.swap(rotated(s, s.heads(s.x), **settings), 1, 2), fuse_rotations)
+    assert counts(graph)["RotaryEmbedding"] == fused
+    assert any("not known to turn" in note for note in graph.facts.notes) == ("differ" in case)
+
+
+def causal(s, query, key, is_real):
+    return s.And(s.LessOrEqual(key, query), is_real)
+
+
+def attention(s, visible=causal, *, inputs=None, extra_bias=None, weights=lambda each: each, hidden=LOWEST):
+    g = s.g
+    query, key, value = inputs or (s.heads(each) for each in (s.x, s.Sin(s.x), s.Cos(s.x)))
+    key, value = (g.concat([s.graph.past[name], new], 2) for name, new in (("0.key", key), ("0.value", value)))
+    s.graph.add_output("present.0.key", key)
+    s.graph.add_output("present.0.value", value)
+    places = g.reshape(s.Add(g.arange(S), T - S), (S, 1))
+    seen = visible(s, places, g.arange(T), g.reshape(g.cast(s.mask, BOOL), (B, 1, 1, T)))
+    scores = s.Mul(g.op("MatMul", query, g.swap(key, -1, -2), shape=(B, HEADS, S, T)), 0.25)
+    scores = s.Add(scores, g.where(seen, 0, hidden, FLOAT))
+    scores = s.Add(scores, extra_bias(s)) if extra_bias else scores
+    mixed = g.op("MatMul", weights(g.math("Softmax", scores, axis=3)), value, shape=(B, HEADS, S, SIZE))
+    return g.swap(mixed, 1, 2)
+
+
+def windowed(size, also=None):
+    def visible(s, query, key, is_real):
+        near = s.Greater(key, s.Sub(query, size))
+        return s.And(causal(s, query, key, is_real), s.Or(near, also(s, query, key)) if also else near)
+
+    return visible
+
+
+def ahead_when_far(s, query, key, is_real):
+    return s.And(s.Or(s.LessOrEqual(key, query), s.Greater(query, 800)), is_real)
+
+
+def padding_shown_when_far(s, query, key, is_real):
+    return s.And(s.LessOrEqual(key, query), s.Or(is_real, s.Greater(query, 800)))
+
+
+def by_count(s, query, key, is_real):
+    """A window of real tokens, which reaches further back than that many places."""
+    running = s.g.op("CumSum", s.mask, s.g.const(1), shape=(B, T))
+    own = s.g.reshape(s.g.slice(running, 1, T - S, S), (B, 1, S, 1))
+    return s.And(causal(s, query, key, is_real), s.Greater(s.g.reshape(running, (B, 1, 1, T)), s.Sub(own, WINDOW)))
+
+
+def triangle(spoiled):
+    def visible(s, query, key, is_real):
+        table = np.tril(np.ones((907, 907), bool))
+        table[905, 906] = spoiled
+        return s.And(s.g.slice(s.g.slice(s.g.const(table, BOOL), 0, T - S, S), 1, 0, T), is_real)
+
+    return visible
+
+
+def alibi(s):
+    running = s.g.op("CumSum", s.g.cast(s.mask, FLOAT), s.g.const(1), shape=(B, T))
+    return s.Mul(s.g.reshape(running, (B, 1, 1, T)), s.g.const([[[0.01]], [[0.02]]], FLOAT))
+
+
+NOT_CAUSAL = "its mask is not known to be causal at every length"
+ATTENTIONS = {  # the kernel's window, or why the layer is left
+    "causal": ({}, 0),
+    "a mask of -10,000": ({"hidden": -1e4}, 0),
+    "a stored triangle": ({"visible": triangle(False)}, 0),
+    "ALiBi": ({"extra_bias": alibi}, 0),
+    "a window": ({"visible": windowed(WINDOW)}, WINDOW),
+    "a window one wider": ({"visible": windowed(WINDOW + 1)}, 0),
+    "every 8th older key": ({"visible": windowed(WINDOW, lambda s, q, k: s.Equal(s.Mod(k, 8), 7))}, 0),
+    "a window that ends": ({"visible": windowed(WINDOW, lambda s, q, k: s.Greater(q, 800))}, 0),
+    "a window of real tokens": ({"visible": by_count}, 0),
+    "looking ahead far out": ({"visible": ahead_when_far}, NOT_CAUSAL),
+    "a triangle with a late gap": ({"visible": triangle(True)}, NOT_CAUSAL),
+    "a mask of -100": ({"hidden": -100}, NOT_CAUSAL),
+    "ALiBi that can outgrow the mask": ({"extra_bias": alibi, "hidden": -1e4}, NOT_CAUSAL),
+    "padding shown far out": (
+        {"visible": padding_shown_when_far},
+        "its mask is not known to hide the padding at every length",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_fuse_attention(case):
+    settings, expected = ATTENTIONS[case]
+    graph = rewritten(lambda s: attention(s, **settings), fuse_attention)
+    windows = [node.attributes.get_int("local_window_size", 0) for node in graph.nodes("GroupQueryAttention")]
+    assert [*windows, *graph.unfused] == [expected]
+
+
+def test_fuse_attention_leaves_weights_that_are_changed():
+    graph = rewritten(lambda s: attention(s, weights=s.Sqrt), fuse_attention)
+    assert list(graph.unfused) == ["its attention weights do more than multiply the values"]
+
+
+@pytest.mark.parametrize(("visible", "allowed"), [(causal, True), (ahead_when_far, False)])
+def test_allow_parts_if_causal(visible, allowed):
+    def draw(s):
+        s.graph.splits_if_causal, s.graph.spec = True, dataclasses.replace(s.graph.spec, splits_calls=False)
+        return attention(s, visible)
+
+    assert rewritten(draw, allow_parts_if_causal).spec.splits_calls == allowed
+
+
+def rotating_attention(s, key_table=doubled):
+    query, key, value = (s.heads(s.linear(s.x, s.weight(name, WIDTH, WIDTH))) for name in "qkv")
+    return attention(s, inputs=(rotated(s, query), rotated(s, key, key_table), value))
+
+
+UP_TO_ROTATION = (fuse_rotations, fuse_attention, cancel_layouts, rotate_in_attention)
+
+
+@pytest.mark.parametrize(
+    ("key_table", "target", "moved"), [(doubled, "ort", True), (from_table, "ort", False), (doubled, "web", False)]
+)
+def test_rotate_in_attention(key_table, target, moved):
+    sizes = SIZES[:2] if target == "web" else SIZES
+    graph = rewritten(lambda s: rotating_attention(s, key_table), *UP_TO_ROTATION, sizes=sizes, target=target)
+    assert (counts(graph)["GroupQueryAttention"], counts(graph)["RotaryEmbedding"]) == (1, 0 if moved else 2)
+
+
+@pytest.mark.parametrize(("order", "packed"), [((0, 1, 2), True), ((1, 0, 2), False), ((0, 1, 1), False)])
+def test_feed_attention_packed(order, packed):
+    def draw(s):
+        whole = s.linear(s.x, s.weight("qkv", 3 * WIDTH, WIDTH))
+        parts = [
+            typed(each, FLOAT, dims(s.x)) for each in s.g.node("Split", [whole, s.g.const([WIDTH] * 3)], 3, axis=-1)
+        ]
+        return attention(s, inputs=[s.heads(parts[index]) for index in order])
+
+    (node,) = rewritten(draw, fuse_attention, cancel_layouts, feed_attention_packed).nodes("GroupQueryAttention")
+    assert (node.inputs[1] is None) == packed
+
+
+def projections(s, second_input=None, rows=WIDTH, reuse=False):
+    first, second = s.weight("first", WIDTH, WIDTH), s.weight("second", rows, WIDTH)
+    total = s.Add(s.linear(s.x, first), s.g.slice(s.linear(second_input or s.x, second), -1, 0, WIDTH))
+    return s.linear(total, second) if reuse else total
+
+
+PROJECTIONS = {
+    "of one input": (projections, 1),
+    "of two inputs": (lambda s: projections(s, second_input=s.Sin(s.x)), 2),
+    "a large one": (lambda s: projections(s, rows=2**14), 2),
+    "a weight that is used again": (lambda s: projections(s, reuse=True), 3),
+}
+
+
+@pytest.mark.parametrize("case", PROJECTIONS)
+def test_pack_projections(case):
+    draw, products = PROJECTIONS[case]
+    assert counts(rewritten(draw, pack_projections))["MatMul"] == products
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_store_weights_turns_a_matrix_once_unless_it_is_a_table_too(tied):
+    s = Sketch()
+    weight = s.weight("head", 50, WIDTH)
+    x = s.g.op("Gather", weight, s.ids, axis=0, shape=dims(s.x)) if tied else s.x
+    s.graph.add_output("logits", s.g.concat([x, s.linear(x, weight)], -1))
+    order.run_passes(s.graph, [store_weights])
+    assert counts(s.graph)["Transpose"] == tied
+    for result in outputs_of(s.graph, SIZES):
+        assert_close(result[:, WIDTH:], result[:, :WIDTH] @ weight.meta["tensor"].numpy().T)
+
+
+@pytest.mark.parametrize(("back", "left"), [([1, 2, 0], 0), ([1, 0, 2], 2)])
+def test_cancel_layouts(back, left):
+    def draw(s):
+        turned = s.g.op("Transpose", s.x, perm=[2, 0, 1], shape=(WIDTH, B, S))
+        again = s.g.op("Transpose", turned, perm=back, shape=[dims(turned)[axis] for axis in back])
+        return s.Sin(again) if dims(again) == dims(s.x) else s.g.swap(s.Sin(again), 1, 2)
+
+    assert counts(rewritten(draw, cancel_layouts))["Transpose"] == left
+
+
+def experts(s, columns=1, axis=0):
+    rows = s.g.reshape(s.x, (B * S, WIDTH // columns, columns))
+    chosen = s.g.reshape(s.g.math("Mod", s.ids, 4, dtype=INT64), (B * S,))
+    stacked = s.normal(4, 4, WIDTH // columns)
+    picked = s.g.op("Gather", stacked, chosen, axis=axis, shape=[(B * S, 4), (4, B * S)][axis] + (WIDTH // columns,))
+    product = s.g.op("MatMul", s.g.swap(picked, 0, axis), rows, shape=(B * S, 4, columns))
+    return s.g.reshape(product, (B, S, 4 * columns))
+
+
+@pytest.mark.parametrize(("settings", "loops"), [({}, 1), ({"columns": 2}, 0), ({"axis": 1}, 0)], ids=str)
+def test_loop_over_experts(settings, loops):
+    assert counts(rewritten(lambda s: experts(s, **settings), loop_over_experts))["Loop"] == loops
+
+
+@pytest.mark.parametrize(("lower", "op_type"), [(fuse_scans, "LinearAttention"), (spell_out_scans, "Scan")])
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_a_scan_becomes_a_kernel_or_a_loop(lower, op_type, delta_rule):
+    s = Sketch()
+    x = s.g.reshape(s.Mul(s.x, 0.2), (B, S, HEADS, SIZE))
+    gate = s.Sigmoid(s.g.slice(x, -1, 0, 1))
+    state = s.g.expand(s.g.const(0.5, FLOAT), (B, HEADS, SIZE, SIZE))
+    output, _ = s.g.node(
+        f"{OURS}::LinearScan", [x, s.Sin(x), s.Cos(x), s.Neg(gate), gate if delta_rule else None, state], 2
+    )
+    s.graph.add_output("logits", s.g.concat([x, typed(output, FLOAT, dims(x))], -1))
+    order.run_passes(s.graph, [lower])
+    assert counts(s.graph)[op_type] == 1
+    (result,) = outputs_of(s.graph, [(1, 70, 0)])
+    x, found = torch.from_numpy(result[None]).chunk(2, -1)
+    gate, state = x[..., :1].sigmoid(), torch.full((1, HEADS, SIZE, SIZE), 0.5)
+    assert_close(found, linear_scan(x, x.sin(), x.cos(), -gate, gate if delta_rule else None, state)[0])
+
+
+@pytest.mark.parametrize("lower", [fuse_scans, spell_out_scans])
+def test_a_running_sum_is_no_scan(lower):
+    graph = rewritten(lambda s: s.g.op("CumSum", s.x, s.g.const(1), shape=dims(s.x)), lower)
+    assert counts(graph) == {"Gather": 1, "CumSum": 1}
+
+
+def test_every_pass_is_tried_here():
+    passes = {each for chosen in order.STRUCTURE.values() for each in chosen}
+    assert [each.__name__ for each in passes if each.__name__ not in globals()] == []
