@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
 OLD := 4.47.1 4.57.6
-CORE := tests/patching/test_patches.py tests/cache/test_cache.py tests/pipeline/test_export.py
+CORE := tests/compat tests/patching/test_patches.py tests/cache/test_cache.py tests/pipeline/test_export.py
 NEW := 3.14
 NEW_PYTHON := .cache/python-$(NEW)/bin/python
 NEW_TESTS := $(CORE) tests/test_released.py tests/tracing/test_layer_reuse.py

@@ -6,8 +6,8 @@ import importlib
 import torch
 
 import exportkit
-from exportkit.cache.walk import COUNTERS, is_state, rebuilt
-from exportkit.compat.transformers import CACHE_HAS_LAYERS, CACHE_NAME, new_cache, returned_cache
+from exportkit.cache.walk import is_state, rebuilt
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, CACHE_NAME, COUNTERS, new_cache, returned_cache
 from exportkit.patching.engine import unpatched
 
 

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.fx import _pytree as fx_pytree
-from torch.utils import _pytree as pytree
 
-from exportkit.cache.walk import COUNTERS, counter, is_state, leaves, rebuilt, with_history
+from exportkit.cache.walk import counter, is_state, leaves, rebuilt, with_history
+from exportkit.compat.torch import MappingKey, register_pytree
+from exportkit.compat.transformers import COUNTERS, USER_DEFINED, WINDOW_TENSOR
 
 _GROWING = {"keys": 2, "values": 2, "key_cache": 2, "value_cache": 2, "compressed_states": 1}
-_UNDESCRIBED = {*vars(torch.nn.Module()), "_is_user_defined"}
-_TRANSIENT = ("device", "dtype", "_sliding_window_tensor", *COUNTERS)
+_UNDESCRIBED = {*vars(torch.nn.Module()), USER_DEFINED}
+_TRANSIENT = ("device", "dtype", WINDOW_TENSOR, *COUNTERS)
 
 
 def _whole(cache: Any) -> Any:
@@ -81,9 +81,7 @@ def _flatten(cache: Any) -> tuple[list[Any], str]:
 
 
 def _flatten_with_keys(cache: Any) -> tuple[list[tuple[Any, Any]], str]:
-    keyed: list[tuple[Any, Any]] = [
-        (pytree.MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)
-    ]
+    keyed: list[tuple[Any, Any]] = [(MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)]
     return keyed, json.dumps(_describe(cache))
 
 
@@ -96,21 +94,7 @@ def _unflatten(tensors: Any, context: str) -> Any:
 
 def register(kind: type, undo: ExitStack) -> None:
     """Make `kind` a pytree node until `undo` closes, setting aside any registration that it has."""
-    name = f"{kind.__module__}.{kind.__qualname__}"
-    node = pytree.NodeDef(kind, _flatten, _unflatten, _flatten_with_keys)
-    entries: list[tuple[Any, Any, Any]] = [
-        (pytree.SUPPORTED_NODES, kind, node),
-        (pytree.SUPPORTED_SERIALIZED_TYPES, kind, pytree._SerializeNodeDef(kind, name, None, None)),
-        (pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, name, kind),
-        (fx_pytree.SUPPORTED_NODES, kind, lambda cache, _: _flatten(cache)[0]),
-        (fx_pytree.SUPPORTED_NODES_EXACT_MATCH, kind, None),
-    ]
-    for table, key, value in entries:
-        if key in table:
-            undo.callback(table.__setitem__, key, table[key])
-        else:
-            undo.callback(table.pop, key, None)
-        table[key] = value
+    register_pytree(kind, _flatten, _unflatten, _flatten_with_keys, undo)
 
 
 def dynamic_shapes(inputs: Any) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import cache_utils
 
-from exportkit.cache.walk import COUNTERS, State, leaves, state_of, with_history
-from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5
+from exportkit.cache.walk import State, leaves, state_of, with_history
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, COUNTERS, IS_V5
 from exportkit.contract.spec import Slot
 from exportkit.errors import InputError
 

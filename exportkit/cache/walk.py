@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
+from exportkit.compat.transformers import COUNTERS
 from exportkit.contract.spec import Slot
 
 Path = tuple[str | int, ...]
 State = dict[str, torch.Tensor]  # by Slot.key
 
-COUNTERS = ("cumulative_length", "cumulative_length_linear", "_seen_tokens")
 _ENDLESS = 2**30
 _SLOT_NAMES = {
     "keys": "key",

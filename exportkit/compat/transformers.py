@@ -1,4 +1,4 @@
-"""Every probe of which transformers is installed. Other modules ask here."""
+"""transformers' private names, and every probe of which version is installed."""
 
 from __future__ import annotations
 
@@ -31,6 +31,14 @@ HAS_MASKING_UTILS = importlib.util.find_spec("transformers.masking_utils") is no
 IS_V5 = Version(transformers.__version__).major >= 5
 INITIALIZE_UNLOADED = "_initialize_missing_keys"  # the step of transformers 5's loading that runs `_init_weights`
 VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
+MAKE_CAUSAL_MASK, IGNORE_CAUSAL_MASK = "_make_causal_mask", "_ignore_causal_mask_sdpa"  # of AttentionMaskConverter
+STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+PRIVATE_SETTINGS = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")  # in a saved config
+
+# Attributes of a cache or of its layers.
+COUNTERS = ("cumulative_length", "cumulative_length_linear", "_seen_tokens")
+WINDOW_TENSOR, USER_DEFINED = "_sliding_window_tensor", "_is_user_defined"
+
 _ATTENTION_FUNCTIONS = "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS"
 _EXPERTS_FUNCTIONS = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 
@@ -48,6 +56,23 @@ def versions() -> dict[str, str]:
 def was_loaded(tensor: torch.Tensor) -> bool:
     """Whether transformers 5 took a parameter or buffer from the checkpoint, or will tie it to one that it took."""
     return getattr(tensor, "_is_hf_initialized", False)
+
+
+def count_tokens(cache: cache_utils.DynamicCache, count: int) -> None:
+    """transformers 4.47 counts a cache's tokens apart from its tensors."""
+    cache._seen_tokens = cache._seen_tokens + count
+
+
+def config_from_json(
+    kind: type[transformers.PretrainedConfig], data: Mapping[str, object]
+) -> transformers.PretrainedConfig:
+    """transformers 5 writes infinity and NaN as tagged objects."""
+    return kind(**getattr(kind, "_decode_special_floats", dict)(data))
+
+
+def mark_as_final(settings: transformers.GenerationConfig) -> None:
+    """Keep transformers 4 from deriving these settings again from the model's config."""
+    settings._from_model_config = False
 
 
 def cache_argument(model: torch.nn.Module) -> str:

@@ -18,6 +18,7 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from exportkit.compat.torch import own_tensors, unsaved_buffers
 from exportkit.compat.transformers import INITIALIZE_UNLOADED, IS_V5, was_loaded
 
 Place = tuple[str, str]  # a module's path, and an attribute's name
@@ -43,7 +44,7 @@ def _registered(model: torch.nn.Module) -> dict[Place, torch.Tensor]:
     return {
         (path, name): tensor
         for path, module in model.named_modules()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        for name, tensor in own_tensors(module).items()
         if tensor is not None
     }
 
@@ -115,7 +116,7 @@ def differing_buffer(model: transformers.PreTrainedModel) -> str | None:
         (path, name): buffer
         for path, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name in module._non_persistent_buffers_set and not buffer.is_meta
+        if name in unsaved_buffers(module) and not buffer.is_meta
     }
     if not (buffers and IS_V5 and is_custom(type(model))):
         return None

@@ -5,33 +5,28 @@ The reference is such a copy too, so no check could notice a hook that the copy 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from exportkit.compat.torch import ForwardHook, Hook, hooks_after, hooks_before
 from exportkit.errors import InputError
 
 Module = torch.nn.Module
 
 
-def _is_own(hook: Callable[..., Any]) -> bool:
+def _is_own(hook: Hook) -> bool:
     """transformers' and peft's hooks are known to work in a copy, and to outlive a merge."""
     while isinstance(hook, partial):
         hook = hook.func
     return not str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft."))
 
 
-def _own_hooks(module: Module) -> list[tuple[dict[int, Any], int]]:
-    """Each as its table and its key there."""
-    return [
-        (table, key)
-        for table in (module._forward_pre_hooks, module._forward_hooks)
-        for key, hook in table.items()
-        if _is_own(hook)
-    ]
+def _own_hooks(module: Module) -> list[ForwardHook]:
+    return [hook for hook in (*hooks_before(module), *hooks_after(module)) if _is_own(hook.function)]
 
 
 def hooked_modules(model: Module) -> dict[str, Module]:
@@ -41,15 +36,13 @@ def hooked_modules(model: Module) -> dict[str, Module]:
 def carry_hooks(wrappers: Sequence[Module], model: Module) -> None:
     """Give the model the hooks of the wrappers that were around it, outermost first."""
     for wrapper in reversed(wrappers):
-        for key, hook in reversed(wrapper._forward_pre_hooks.items()):
-            model.register_forward_pre_hook(
-                hook, prepend=True, with_kwargs=key in wrapper._forward_pre_hooks_with_kwargs
-            )
-        for key, hook in wrapper._forward_hooks.items():
-            model.register_forward_hook(hook, with_kwargs=key in wrapper._forward_hooks_with_kwargs)
+        for hook in reversed(hooks_before(wrapper)):
+            model.register_forward_pre_hook(hook.function, prepend=True, with_kwargs=hook.with_kwargs)
+        for hook in hooks_after(wrapper):
+            model.register_forward_hook(hook.function, with_kwargs=hook.with_kwargs)
 
 
-def _on_original(hook: Callable[..., Any], original: Module, _copy: Module, *arguments: Any) -> Any:
+def _on_original(hook: Hook, original: Module, _copy: Module, *arguments: object) -> object:
     attributes = dict(vars(original))
     try:
         return hook(original, *arguments)
@@ -62,19 +55,12 @@ def _on_original(hook: Callable[..., Any], original: Module, _copy: Module, *arg
 def _told_of_originals(copy: Module, model: Module) -> Iterator[None]:
     """The copy's hooks are handed the caller's modules as theirs."""
     originals = hooked_modules(model)
-    hooks = [
-        (table, key, table[key], originals[name])
-        for name, module in hooked_modules(copy).items()
-        if name in originals
-        for table, key in _own_hooks(module)
-    ]
-    for table, key, hook, original in hooks:
-        table[key] = partial(_on_original, hook, original)
-    try:
+    with ExitStack() as undo:
+        for name, module in hooked_modules(copy).items():
+            for hook in _own_hooks(module) if name in originals else ():
+                undo.callback(hook.table.__setitem__, hook.key, hook.function)
+                hook.table[hook.key] = partial(_on_original, hook.function, originals[name])
         yield
-    finally:
-        for table, key, hook, _ in hooks:
-            table[key] = hook
 
 
 def _logits(model: Any) -> torch.Tensor | None:

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from exportkit.compat.torch import tree_leaves
 from exportkit.errors import InputError
 from exportkit.loading.computed import attributes, tensors_in
 from exportkit.loading.weights import Skeleton, StoredTensor, row_chunks

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import torch
 
+from exportkit.compat.torch import own_tensors
 from exportkit.errors import InputError
 from exportkit.loading.unused import OLD_BUFFERS
 from exportkit.loading.weights import Header
@@ -71,6 +72,6 @@ def refuse_quantized_modules(name: str, model: torch.nn.Module) -> None:
             raise _refusal(name, f"with torch.ao in {path}")
         if not (origin.startswith(("torch.", "transformers.")) and isinstance(weight, torch.Tensor)):
             continue
-        has_scale = any(map(_SCALE.search, [*vars(module), *module._parameters, *module._buffers]))
+        has_scale = any(map(_SCALE.search, [*vars(module), *own_tensors(module)]))
         if not weight.is_floating_point() or (weight.element_size() == 1 and has_scale):
             raise _refusal(name, f"with {path}.weight stored as {weight.dtype}")

@@ -13,7 +13,8 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from exportkit.compat.transformers import DTYPE_ARGUMENT, plain_attention, use_eager_code
+from exportkit.compat.torch import uncompiled
+from exportkit.compat.transformers import DTYPE_ARGUMENT, STEPS_OF_GENERATE, plain_attention, use_eager_code
 from exportkit.contract.manifest import Origin
 from exportkit.contract.options import PathLike
 from exportkit.errors import InputError, brief
@@ -37,7 +38,6 @@ from exportkit.loading.weights import Skeleton, pickled_headers, stored_tensors
 from exportkit.system.files import plain_json
 
 ModelLike = PathLike | torch.nn.Module
-_STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _LOADING = threading.Lock()  # from_pretrained swaps functions of torch and transformers while it runs
 
 
@@ -69,7 +69,7 @@ class Source(ABC):
         if self.config.get_text_config() is not self.config:
             self.notes.append(f"Only the text decoder of this multimodal {self.config.model_type} model was exported.")
         own = {name for each in model_class.__mro__ if is_custom(each) for name in vars(each)}
-        if steps := [name for name in _STEPS_OF_GENERATE if name in own]:
+        if steps := [name for name in STEPS_OF_GENERATE if name in own]:
             self.notes.append(
                 f"The model has its own {' and '.join(steps)}, which no graph holds. The export generates as "
                 "transformers does, and only the model's forward is checked."
@@ -78,7 +78,7 @@ class Source(ABC):
 
 class LiveSource(Source):
     def __init__(self, model: Any) -> None:
-        self._model = getattr(model, "_orig_mod", model)  # through torch.compile's wrapper
+        self._model: transformers.PreTrainedModel = uncompiled(model)
         self._wrappers = [model] if model is not self._model else []
         self._wrappers += [self._model, self._model.base_model] if live.is_adapted(self._model) else []
         inner = live.unwrapped(self._model, merge=False)

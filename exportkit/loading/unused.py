@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import transformers
 
+from exportkit.compat.torch import unsaved_buffers
 from exportkit.errors import InputError
 
 # Tables that older versions saved, and that the model now computes.
@@ -51,7 +52,7 @@ def _owner(key: str, modules: dict[str, torch.nn.Module], prefix: str) -> torch.
 def _meaning(key: str, owner: torch.nn.Module, model: torch.nn.Module, is_language_model: bool) -> str | None:
     """What is lost with this tensor, and the way out. None if it may be left out."""
     leaf = key.rpartition(".")[2]
-    if OLD_BUFFERS.search(key) or leaf in owner._non_persistent_buffers_set:
+    if OLD_BUFFERS.search(key) or leaf in unsaved_buffers(owner):
         return None
     if _MODALITIES.search(key) or isinstance(owner, torch.nn.ModuleList):
         return None

@@ -15,27 +15,17 @@ import sympy
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from exportkit.compat.torch import tree_flatten, tree_leaves, tree_unflatten
+from exportkit.compat.tracer import Symbolic, evaluated, first_expression, is_known_true, no_special_sizes
 from exportkit.errors import ExportError, brief
 from exportkit.lowering import kernels
 from exportkit.lowering.emitter import Emitter, Value
-from exportkit.tracing.program import _ONE_AT_A_TIME
+from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
 
 OPSET = 21
 SizeOf = Callable[[Any], Any]  # a traced size as a number, or as a sympy expression in the emitter's symbols
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN_SIZE = 7  # the sample of a size that depends on data
-
-
-class _InPython(PythonReferenceAnalysis):
-    """Evaluates a sympy expression on traced sizes."""
-
-    @staticmethod
-    def int_truediv(a: int, b: int) -> float:
-        return a / b
 
 
 class _OneOperator(torch.nn.Module):
@@ -47,9 +37,9 @@ class _OneOperator(torch.nn.Module):
         traced = map_arg((*node.args, *node.kwargs.values()), lambda each: each.meta["val"])
         self.target: Any = node.target
         self.keywords = list(node.kwargs)
-        self.leaves, self.layout = pytree.tree_flatten([arguments[name] for name in names])
-        self.traced = pytree.tree_leaves(traced)
-        numbers = [each for each in self.traced if isinstance(each, _SYMBOLIC)]
+        self.leaves, self.layout = tree_flatten([arguments[name] for name in names])
+        self.traced = tree_leaves(traced)
+        numbers = [each for each in self.traced if isinstance(each, Symbolic)]
         symbols = {symbol: each.node.shape_env for each in numbers for symbol in each.node.expr.free_symbols}
         if not all(symbol.is_integer for symbol in symbols):
             raise ExportError(f"The model passes {node.target} a float from `.item()`. Pass it the tensor instead.")
@@ -71,11 +61,11 @@ class _OneOperator(torch.nn.Module):
         lengths = {symbol: vector.shape[0] for symbol, vector in zip(self.lengths, inputs[count:], strict=True)}
 
         def given(leaf: Any, traced: Any) -> Any:
-            if isinstance(traced, _SYMBOLIC):
-                return sympy_interp(_InPython, lengths, traced.node.expr)
+            if isinstance(traced, Symbolic):
+                return evaluated(traced.node.expr, lengths)
             return next(tensors) if isinstance(leaf, Value) else leaf
 
-        args = pytree.tree_unflatten(list(map(given, self.leaves, self.traced)), self.layout)
+        args = tree_unflatten(list(map(given, self.leaves, self.traced)), self.layout)
         positional = len(args) - len(self.keywords)
         return self.target(*args[:positional], **dict(zip(self.keywords, args[positional:], strict=True)))
 
@@ -101,16 +91,15 @@ def _assumption(shapes: list[tuple[Any, ...]], program: torch.export.ExportedPro
     pairs = [(inner, outer) for inner, outer in pairs if _is_free(outer)]
     if not pairs:
         return None
-    symbolic = [(inner.node, outer.node.expr) for inner, outer in pairs if isinstance(inner, torch.SymInt)]
-    meanings = {node._expr: outer for node, outer in symbolic if isinstance(node._expr, sympy.Symbol)}
-    assumed = [guard.expr for guard in symbolic[0][0].shape_env.guards] if symbolic else []
+    symbolic = [(inner, outer.node.expr) for inner, outer in pairs if isinstance(inner, torch.SymInt)]
+    meanings = {first_expression(inner): outer for inner, outer in symbolic if first_expression(inner).is_Symbol}
+    assumed = [guard.expr for guard in symbolic[0][0].node.shape_env.guards] if symbolic else []
     assumed = [each.xreplace(meanings) for each in assumed]
     for inner, outer in pairs:
         size = inner.node.expr.xreplace(meanings) if isinstance(inner, torch.SymInt) else inner
         assumed.append(sympy.Eq(outer.node.expr, size))
     model = pairs[0][1].node.shape_env
-    axioms = model.get_axioms()
-    unproved = (each for each in assumed if model._maybe_evaluate_static(each, axioms=axioms) is not sympy.true)
+    unproved = (each for each in assumed if not is_known_true(model, each))
     # torch asks whether a size is 0 or 1 only to find a shortcut
     return next((each for each in unproved if not (isinstance(each, sympy.Ne) and each.rhs in (0, 1))), None)
 
@@ -123,9 +112,8 @@ def _exported(operator: _OneOperator) -> ir.Model:
         torch.zeros([*map(_sample, shape)], dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)
     )
     free = tuple({axis: torch.export.Dim.AUTO for axis, size in enumerate(each) if _is_free(size)} for each in shapes)
-    any_size = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
-        with _ONE_AT_A_TIME, any_size:  # a sample of 0 or 1 is a size like any other
+        with ONE_TRACE_AT_A_TIME, no_special_sizes():
             program = torch.export.export(
                 operator.eval(), inputs, dynamic_shapes=(free,) if free else None, strict=False
             )

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
+from exportkit.compat.torch import tree_leaves
+from exportkit.compat.tracer import Operator, decomposition, schema_of
 from exportkit.errors import ExportError
-from exportkit.tracing.program import _ONE_AT_A_TIME
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
 
 
 def _storages(node: torch.fx.Node) -> list[StorageWeakRef]:
     """Traced values share a storage just where the real ones do, whether or not an operator's schema says so."""
-    tensors = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+    tensors = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
     return [StorageWeakRef(each.untyped_storage()) for each in tensors]
 
 
@@ -27,7 +25,7 @@ def _writes_where_another_reads(graph: torch.fx.Graph) -> bool:
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[StorageWeakRef, list[torch.fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target) if isinstance(node.target, Operator) else None
         if schema and schema.is_mutable and "detach" not in node.name:
             written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
             if written != [schema.arguments[0].name] or len(schema.returns) != 1:  # as with `out=`
@@ -42,14 +40,14 @@ def _writes_where_another_reads(graph: torch.fx.Graph) -> bool:
     return False
 
 
-def _hidden_views(graph: torch.fx.Graph) -> list[torch._ops.OpOverload]:
+def _hidden_views(graph: torch.fx.Graph) -> list[Operator]:
     """Operators such as `einsum` that returned a view of a tensor that is written, though their schema has none."""
-    calls = [(node, node.target) for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
-    written = {storage for node, target in calls if target._schema.is_mutable for storage in _storages(node)}
+    calls = [(node, node.target) for node in graph.nodes if isinstance(node.target, Operator)]
+    written = {storage for node, target in calls if schema_of(target).is_mutable for storage in _storages(node)}
     return [
         target
         for node, target in calls
-        if target._can_decompose() and not any(each.alias_info for each in target._schema.returns)
+        if decomposition(target) and not any(each.alias_info for each in schema_of(target).returns)
         if any(written.intersection(_storages(node), _storages(each)) for each in node.all_input_nodes)
     ]
 
@@ -60,8 +58,8 @@ def functional(program: Any) -> Any:
     if not any(map(_writes_where_another_reads, graphs)):
         return program
     # torch would keep these whole, and lose the writes that go through them
-    spelled_out = {target: partial(target._op_dk, _COMPOSITE) for graph in graphs for target in _hidden_views(graph)}
-    with _ONE_AT_A_TIME:
+    spelled_out = {target: decomposition(target) for graph in graphs for target in _hidden_views(graph)}
+    with ONE_TRACE_AT_A_TIME:
         program = program.run_decompositions(spelled_out)
     if changed := list(program.graph_signature.buffers_to_mutate.values()):
         raise ExportError(f"The model keeps state outside its cache, in {changed[0]}, and a graph can't update that.")

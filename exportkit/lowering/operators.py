@@ -13,6 +13,7 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx.node import map_arg
 
+from exportkit.compat.tracer import operator_of, schema_of
 from exportkit.errors import ExportError
 from exportkit.lowering import fallback
 from exportkit.lowering.aten import OPERATORS, Result, promotion
@@ -83,7 +84,7 @@ def _listed(argument: Any) -> Any:
 def _arguments(node: Node, env: Mapping[Node, Any]) -> dict[str, Any]:
     """By name and in the schema's order, with the defaults filled in."""
     args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = schema_of(operator_of(node)).arguments
     given = [*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])]
     return {each.name: _listed(argument) for each, argument in zip(schema, given, strict=True)}
 
@@ -108,7 +109,7 @@ def _of_complex_numbers(g: Emitter, node: Node, env: Mapping[Node, Any], results
 def _of_real_numbers(
     g: Emitter, node: Node, env: Mapping[Node, Any], results: list[Result], size_of: SizeOf
 ) -> list[Value]:
-    target: Any = node.target
+    target = operator_of(node)
     name, arguments = entry(target), _arguments(node, env)
     args = list(arguments.values())
     if name in PROMOTING or (name not in OPERATORS and torch.Tag.pointwise in target.tags):
@@ -116,7 +117,9 @@ def _of_real_numbers(
         common = promotion.promoted(g, *operands)
         if common in promotion.SHORT_FLOATS:
             args = promotion.rounded(g, name, args, common, numbers=name in PROMOTING)
-        if target._schema.is_mutable and (name in PROMOTING or common.is_floating_point()):  # it computes, then stores
+        if schema_of(target).is_mutable and (
+            name in PROMOTING or common.is_floating_point()
+        ):  # it computes, then stores
             results = [result._replace(dtype=common) for result in results]
     elif arguments.get("dtype") and results[0].dtype in promotion.SHORT_FLOATS and isinstance(args[0], Value):
         args[0] = g.cast(args[0], results[0].dtype)  # as for sum(x, dtype=torch.bfloat16)

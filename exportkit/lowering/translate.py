@@ -11,8 +11,9 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
+from exportkit.compat.torch import tree_leaves
+from exportkit.compat.tracer import Operator
 from exportkit.contract.options import GraphOptions
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, row_chunks
@@ -126,7 +127,7 @@ class _Translator:
             return map_arg(body.output_node().args[0], inner.__getitem__)
         if name == "mark.default":
             return self._marked(node, env, *args)
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, Operator):
             raise ExportError(f"The model uses {name}, which exportkit can't translate to ONNX. Try --format pt2.")
         return lower_operator(self.g, node, env, self.sizes.of)
 

@@ -6,18 +6,19 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges
 from transformers import cache_utils
 
 from exportkit.cache import pytree
 from exportkit.cache.traceable import ListCache, TraceableCache
 from exportkit.cache.walk import is_state, with_history
+from exportkit.compat.tracer import RANGE_CONSTRAINTS, size_range
 from exportkit.compat.transformers import (
     CACHE_HAS_LAYERS,
     CACHE_HAS_LINEAR_LAYERS,
     CACHE_IS_MODULE,
     CACHE_LACKS_LEGACY_METHODS,
     IS_V5,
+    count_tokens,
 )
 from exportkit.patching.patch import Edit, Patch, Register, Replace, to
 
@@ -37,7 +38,7 @@ def _without_assumed_minimums(original: Any) -> Any:
     def ranges(*args: Any, **kwargs: Any) -> dict[Any, Any]:
         # A minimum that the model itself asks for is a guard as well, and that stays.
         found = original(*args, **kwargs).items()
-        return {size: ValueRanges(2, each.upper) if each.is_int and each.lower == 4 else each for size, each in found}
+        return {size: size_range(2, each.upper) if each.is_int and each.lower == 4 else each for size, each in found}
 
     return ranges
 
@@ -47,7 +48,7 @@ def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs
         column.extend([] for _ in range(len(column), layer_idx + 1))
     if keys is not None:
         if layer_idx == 0:
-            self._seen_tokens = self._seen_tokens + keys.shape[-2]
+            count_tokens(self, keys.shape[-2])
         for column, new in ((self.key_cache, keys), (self.value_cache, values)):
             column[layer_idx] = torch.cat([column[layer_idx], new], dim=-2) if is_state(column[layer_idx]) else new
     return self.key_cache[layer_idx], self.value_cache[layer_idx]
@@ -118,7 +119,7 @@ PATCHES = (
     Patch(
         "any-length",
         "Tracing assumes a past and an input of 2 tokens or more, so programs refuse any total below 4.",
-        (Replace("torch.export._trace:_get_range_constraints", _without_assumed_minimums),),
+        (Replace(RANGE_CONSTRAINTS, _without_assumed_minimums),),
     ),
     Patch(
         "sliding-cache",

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from exportkit.compat.transformers import HAS_MASK_CONVERTER, HAS_MASKING_UTILS, VMAP_EXPANSION
+from exportkit.compat.transformers import (
+    HAS_MASK_CONVERTER,
+    HAS_MASKING_UTILS,
+    IGNORE_CAUSAL_MASK,
+    MAKE_CAUSAL_MASK,
+    VMAP_EXPANSION,
+)
 from exportkit.patching.patch import Patch, Replace, to
 
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
@@ -84,10 +90,10 @@ PATCHES = (
         "mask-converter",
         "AttentionMaskConverter writes in place and branches on the lengths, so the traced ones are baked in.",
         (
-            Replace(f"{_CONVERTER}._make_causal_mask", to(staticmethod(_make_causal_mask))),
+            Replace(f"{_CONVERTER}.{MAKE_CAUSAL_MASK}", to(staticmethod(_make_causal_mask))),
             Replace(f"{_CONVERTER}.to_causal_4d", to(_to_causal_4d)),
             Replace(f"{_CONVERTER}.to_4d", _to_4d),
-            Replace(f"{_CONVERTER}._ignore_causal_mask_sdpa", _ignore_causal_mask_sdpa),
+            Replace(f"{_CONVERTER}.{IGNORE_CAUSAL_MASK}", _ignore_causal_mask_sdpa),
         ),
         applies=HAS_MASK_CONVERTER,
         otherwise="this transformers has dropped AttentionMaskConverter",

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
 
+from exportkit.compat.torch import with_attributes
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, longrope_switch, rope_frequencies, rope_settings
 from exportkit.patching.patch import MODELS, Patch, Replace
-
-
-def _with(module: Any, **attributes: Any) -> Any:
-    """A stand-in for a module, so that tracing leaves nothing behind on the module itself."""
-    twin = copy.copy(module)
-    vars(twin).update(_buffers=dict(module._buffers), **attributes)
-    return twin
 
 
 def _dynamic_frequencies(module: Any, length: torch.Tensor, layer_type: str | None) -> torch.Tensor:
@@ -39,6 +32,8 @@ class _Unordered:
 
 
 def _selecting(original: Any) -> Any:
+    """Runs a copy of the module with fixed frequencies, so that tracing leaves nothing behind on the module."""
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         layer_type = kwargs.get("layer_type", args[2] if len(args) > 2 else None)
         kind = getattr(self, "rope_type", "")
@@ -56,7 +51,9 @@ def _selecting(original: Any) -> Any:
             frequencies = _dynamic_frequencies(self, length, layer_type)
         name = "inv_freq" if layer_type is None else f"{layer_type}_inv_freq"
         fixed = "default" if layer_type is None else {layer_type: "default"}
-        return original(_with(self, rope_type=fixed, **{name: frequencies.to(length.device)}), *args, **kwargs)
+        return original(
+            with_attributes(self, rope_type=fixed, **{name: frequencies.to(length.device)}), *args, **kwargs
+        )
 
     return forward
 
@@ -65,7 +62,7 @@ def _both_sides(original: Any) -> Any:
     def forward(self: Any, x: torch.Tensor, position_ids: torch.Tensor, seq_len: Any = None) -> Any:
         switch = self.original_max_position_embeddings
         length = position_ids.max() + 1 if seq_len is None else position_ids.new_zeros(()) + seq_len
-        short, long = (original(_with(self), x, position_ids, seq_len=size) for size in (switch, switch + 1))
+        short, long = (original(with_attributes(self), x, position_ids, seq_len=size) for size in (switch, switch + 1))
         return tuple(torch.where(length > switch, after, before) for before, after in zip(short, long, strict=True))
 
     return forward

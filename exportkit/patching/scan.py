@@ -14,6 +14,8 @@ from contextvars import ContextVar
 
 import torch
 
+from exportkit.compat.tracer import scan
+
 Tensor = torch.Tensor
 
 as_one_operator = ContextVar("as_one_operator", default=False)  # set while tracing for our own ONNX lowering
@@ -52,7 +54,6 @@ def linear_scan(
         return _operator(query, key, value, decay, beta, state)
     if not torch.compiler.is_exporting():
         return _loop(query, key, value, decay, beta, state)
-    from torch._higher_order_ops.scan import scan
 
     def step(state: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
         state, output = _step(state, inputs)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from exportkit.compat.torch import tree_map_only
 from exportkit.loading.weights import Skeleton, row_chunks
 from exportkit.patching.engine import unpatched
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
+from exportkit.compat.transformers import config_from_json, mark_as_final
 from exportkit.errors import InputError, brief
 from exportkit.system.files import read_json
 
@@ -39,7 +40,7 @@ def read_config(folder: Path) -> transformers.PretrainedConfig:
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         kind = transformers.CONFIG_MAPPING[model_type]
         try:
-            return kind(**getattr(kind, "_decode_special_floats", dict)(data))  # transformers 5 tags inf and NaN
+            return config_from_json(kind, data)
         except Exception as error:  # custom code or another transformers may have written it, and the graph still runs
             warnings.warn(
                 f"transformers {transformers.__version__} can't read {path} as a {model_type} config ({brief(error)}). "
@@ -66,5 +67,5 @@ def read_generation_config(folder: Path) -> transformers.GenerationConfig:
         config = transformers.GenerationConfig.from_dict(data | {"cache_implementation": None})
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} has a bad setting ({brief(error)}). Correct it.") from error
-    config._from_model_config = False  # these settings are final: transformers 4 would derive them again
+    mark_as_final(config)
     return config

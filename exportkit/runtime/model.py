@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.utils import ModelOutput
 
+from exportkit.compat.generating import GeneratingModule
 from exportkit.compat.transformers import CACHE_NAME, IS_V5
 from exportkit.contract.manifest import Manifest
-from exportkit.errors import InputError, brief
+from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
 from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.configs import read_config, read_generation_config
@@ -49,12 +49,8 @@ _NO_PROMPT = range(0)
 _prompt: ContextVar[range] = ContextVar("prompt", default=_NO_PROMPT)
 
 
-class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
+class ExportedModel(GeneratingModule):
     """What `exportkit.load` returns. Several threads may use one at once, each with its own cache."""
-
-    main_input_name, base_model_prefix = "input_ids", ""
-    device, dtype = torch.device("cpu"), torch.float32
-    _is_stateful, _supports_cache_class, hf_quantizer = False, True, None
 
     def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings) -> None:
         super().__init__()
@@ -65,26 +61,11 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
         self._torch_threads = settings.threads if manifest.options.format == "pt2" else 1
 
-    @classmethod
-    def can_generate(cls) -> bool:
-        return True
-
-    @classmethod
-    def is_remote_code(cls) -> bool:
-        return False
-
     def get_input_embeddings(self) -> Any:
         """A function from token ids to embeddings."""
         if not self._manifest.options.inputs_embeds:
             raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
         return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
-
-    def _apply(self, change: Any, recurse: bool = True) -> ExportedModel:
-        """Behind `to`, `half` and `cuda`, which would otherwise do nothing without a word."""
-        changed = change(torch.zeros((), dtype=self.dtype))
-        if (changed.dtype, changed.device) != (self.dtype, self.device):
-            raise InputError("An export can't be moved or cast. Pass `providers` to load, or export with --dtype.")
-        return self
 
     @contextmanager
     def _held(self, given: Any) -> Iterator[ExportedCache]:
@@ -190,18 +171,6 @@ class ExportedModel(torch.nn.Module, transformers.GenerationMixin):
             undo.callback(_prompt.reset, _prompt.set(place))
             ours = {CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
             return super().generate(ids, *args, **kwargs | ours)
-
-    def _validate_model_kwargs(self, arguments: dict[str, Any]) -> None:
-        try:
-            super()._validate_model_kwargs(arguments)
-        except ValueError as error:
-            raise InputError(f"{brief(error)}. Drop them.") from error
-
-    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> transformers.LogitsProcessorList:
-        try:
-            return super()._get_logits_processor(*args, **kwargs)
-        except ValueError as error:
-            raise InputError(f"A setting of the call or of generation_config.json is bad: {brief(error)}") from error
 
 
 def _given_cache(arguments: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from exportkit.cache.walk import State, state_of
+from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.options import GraphOptions, Logits
 from exportkit.contract.spec import Slot
@@ -106,8 +107,8 @@ class FlatDecoder(torch.nn.Module):
             if type(left) is int and type(right) is int and left != right:
                 shapes = ", ".join(str(list(tensor.shape)) for tensor in (ids, mask, positions, *state.values()))
                 raise InputError(f"The inputs disagree on the batch size or a length ({left} and {right}): {shapes}.")
-            torch._check(left == right)
-        torch._check(past >= 0)
+            assume(left == right)
+        assume(past >= 0)
         return past
 
     def _watch(self, hooks: ExitStack, attention_mask: Tensor) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import sympy
 import z3
 
+from exportkit.compat.tracer import ABOUT_STRIDES
 from exportkit.contract.guards import Guard
 from exportkit.contract.spec import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.errors import ExportError
@@ -35,8 +36,6 @@ _SYMBOLIC_PLUMBING = {
     "torch",
     *(f"torch.fx.experimental.{name}" for name in ("symbolic_shapes", "sym_node", "recording")),
 }
-# torch's functions that choose how a result lies in memory, or between a view and a copy
-_ABOUT_STRIDES = ("check_contiguous_sizes_strides", "should_swap", "_reshape_view_helper")
 _ORDINARY_BATCH, _ORDINARY_TOTAL = 3, 100  # a graph that raised at sizes up to these would be of no use
 
 
@@ -105,7 +104,7 @@ class BranchLog:
                 self._note(_as_condition(question, answer), asker, is_own_code(asker))
             elif len(shape_env.guards) > guards_before:
                 frames = list(callers())
-                if not any(package_of(each) == "torch" and each.f_code.co_name in _ABOUT_STRIDES for each in frames):
+                if not any(package_of(each) == "torch" and each.f_code.co_name in ABOUT_STRIDES for each in frames):
                     model = next((each for each in frames if package_of(each) not in ("torch", "exportkit")), asker)
                     self._note(_as_condition(question, answer), model, in_own_code=False)
             return answer

@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
+import sympy
 import torch
 
+from exportkit.compat.tracer import on_replacement
 from exportkit.errors import ExportError, brief
 
 _NOT_THE_MODEL = ("torch.", "exportkit.", "transformers.utils.", "transformers.modeling_layers", "contextlib", "sympy")
@@ -34,20 +35,15 @@ def _place(frames: Iterable[tuple[FrameType, int]], model: torch.nn.Module) -> s
     return source and module + source
 
 
-def refuse_fixed_sizes(sizes: Iterable[Any]) -> None:
+def refuse_fixed_sizes(sizes: list[torch.SymInt]) -> None:
     """Make the tracer fail on the line that fixes one of these sizes. By itself it notices only afterwards."""
-    traced = [size.node for size in sizes if isinstance(size, torch.SymInt)]
-    if not traced or "_set_replacement" in vars(traced[0].shape_env):
-        return
-    shapes, symbols = traced[0].shape_env, {symbol for node in traced for symbol in node.expr.free_symbols}
-    replace = shapes._set_replacement
+    symbols = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
 
-    def watched(symbol: Any, value: Any, *reason: Any) -> None:
+    def watch(symbol: sympy.Symbol, value: sympy.Expr) -> None:
         if symbol in symbols and value.is_number:
             raise _FixedSize
-        replace(symbol, value, *reason)
 
-    shapes._set_replacement = watched
+    on_replacement(sizes[0].node.shape_env, watch)
 
 
 def explained(error: BaseException, model: torch.nn.Module) -> ExportError:

@@ -25,7 +25,7 @@ from exportkit.tracing.sizes import Sizes
 from exportkit.tracing.splitting import Parts, own_code_allows_parts
 from exportkit.tracing.twins import Twin, find_twins, standing_in
 
-_ONE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
+ONE_TRACE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
 
 
 @dataclass
@@ -67,7 +67,7 @@ class _ForOnnx(FlatDecoder):
 
 
 def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, model: torch.nn.Module) -> Any:
-    with _ONE_AT_A_TIME, patched(), torch.no_grad():
+    with ONE_TRACE_AT_A_TIME, patched(), torch.no_grad():
         try:
             return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
         except ExportkitError:

@@ -10,10 +10,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.fx.node import map_arg
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
+from exportkit.compat.tracer import ASSERT_SCALAR, drop_input_guards, size_range
 from exportkit.contract.guards import FUNCTIONS, INFIX, fold
 from exportkit.contract.manifest import PT2_GRAPH, PT2_LOOKUP
 from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL
@@ -31,7 +31,7 @@ _OPERATORS = {
 
 
 def _refuses_small_sizes(node: Any, sizes: Sizes) -> bool:
-    if node.target is not torch.ops.aten._assert_scalar.default:
+    if node.target is not ASSERT_SCALAR:
         return False
     condition = sympy.sympify(sizes.of(node.args[0].meta["val"] if isinstance(node.args[0], torch.fx.Node) else True))
     return any(condition.subs({B: 1, S: new, T: total}) == sympy.false for new, total in ((1, 1), (1, 2), (2, 3)))
@@ -55,10 +55,10 @@ def _assert_guards(trace: Trace) -> None:
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for guard in trace.spec.guards:
             arguments = (fold(guard.condition, leaf, operators), f"The model needs {guard.text}.")
-            graph.call_function(torch.ops.aten._assert_scalar.default, arguments).meta["nn_module_stack"] = {}
+            graph.call_function(ASSERT_SCALAR, arguments).meta["nn_module_stack"] = {}
 
 
-def _unbounded(program: Any) -> Any:
+def _unbounded(program: ExportedProgram, keep_upper_bounds: bool = True) -> ExportedProgram:
     """Drop the source paths, and the bounds that the tracer has put on the sizes."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
@@ -66,8 +66,8 @@ def _unbounded(program: Any) -> Any:
                 node.meta.pop(name, None)
             module.recompile()
     for symbol, bounds in program.range_constraints.items():
-        program.range_constraints[symbol] = ValueRanges(0, bounds.upper)
-    program._guards_code = []
+        program.range_constraints[symbol] = size_range(0, bounds.upper if keep_upper_bounds else None)
+    drop_input_guards(program)
     program.example_inputs = None
     return program
 
@@ -80,10 +80,8 @@ def deployable(trace: Trace) -> Any:
             for node in [node for node in module.graph.nodes if _refuses_small_sizes(node, sizes)]:
                 module.graph.erase_node(node)
     _assert_guards(trace)
-    if trace.spec.guards:  # the tracer's upper bounds follow from them only for a past of 2 or more
-        ranges = trace.program.range_constraints
-        ranges.update(dict.fromkeys(ranges, ValueRanges(0, int_oo)))
-    return _unbounded(trace.program)
+    # The tracer's upper bounds follow from the guards only for a past of 2 or more.
+    return _unbounded(trace.program, keep_upper_bounds=not trace.spec.guards)
 
 
 def save_pt2(trace: Trace, embedding: torch.nn.Module | None, folder: Path) -> None:

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from exportkit.compat.torch import tree_leaves, without_torch_function, write_count
 from exportkit.tracing.watched import Watched, plain, watch
 
 Tensor = torch.Tensor
@@ -77,7 +77,7 @@ def _flattened(arguments: Any) -> Iterable[Any]:
 
 @contextmanager
 def _unrecorded() -> Iterator[None]:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         yield
 
 
@@ -121,7 +121,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(hidden, Tensor):
             recording.labels[id(hidden)] = "input"
             recording.events += [_structure(layer), hidden.shape, hidden.dtype]
-            self._outer = [(hidden, hidden._version)]
+            self._outer = [(hidden, write_count(hidden))]
         self.recordings.append(recording)
         self._current = recording
 
@@ -132,7 +132,7 @@ class Recorder(TorchFunctionMode):
             return
         hidden = output[0] if isinstance(output, tuple) else output
         alike = isinstance(hidden, Tensor) and [hidden.shape, hidden.dtype] == recording.events[1:3]
-        if not alike or any(tensor._version != version for tensor, version in self._outer):
+        if not alike or any(write_count(tensor) != version for tensor, version in self._outer):
             recording.self_contained = False
         recording.events.append([self._label(recording, leaf) for leaf in tree_leaves(output)])
         self._private.pop(id(hidden), None)
@@ -148,8 +148,8 @@ class Recorder(TorchFunctionMode):
             layer, slot = self.states[id(leaf)]
             recording.cache_layers.add(layer)
             return slot, leaf.shape
-        self._outer.append((leaf, leaf._version))
-        return "counter" if id(leaf) in self.counters else id(leaf), leaf._version
+        self._outer.append((leaf, write_count(leaf)))
+        return "counter" if id(leaf) in self.counters else id(leaf), write_count(leaf)
 
     def _note(self, name: Any, arguments: Any, result: Any) -> None:
         recording, inputs, outputs = self._current, list(_flattened(arguments)), list(_flattened(result))

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 
+from exportkit.compat.tracer import first_expression
 from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL, Slot
 
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in (BATCH, SEQUENCE, TOTAL))
@@ -21,10 +22,10 @@ class Sizes:
         meanings = [(tensor.shape[0], B) for tensor in inputs]
         meanings += [(ids.shape[1], S), (positions.shape[1], S), (mask.shape[1], T)]
         meanings += [(state.shape[slot.axis], T - S) for slot, state in zip(slots, states, strict=True) if slot.axis]
-        traced = [(size.node, meaning) for size, meaning in meanings if isinstance(size, torch.SymInt)]
+        traced = [(size, meaning) for size, meaning in meanings if isinstance(size, torch.SymInt)]
         # A symbol's own meaning comes last, over that of any which the tracer has found equal to it.
-        self._names = {node.expr: meaning for node, meaning in traced if node.expr.is_Symbol}
-        self._names |= {node._expr: meaning for node, meaning in traced if node._expr.is_Symbol}
+        self._names = {size.node.expr: meaning for size, meaning in traced if size.node.expr.is_Symbol}
+        self._names |= {first_expression(size): meaning for size, meaning in traced if first_expression(size).is_Symbol}
         self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}  # sizes that depend on data, in a layer that is repeated
 
     def rewrite(self, expr: Any) -> Any:

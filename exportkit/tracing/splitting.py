@@ -18,8 +18,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves
 
+from exportkit.compat.torch import tree_leaves
+from exportkit.compat.tracer import Operator, operator_of, schema_of
 from exportkit.tracing.own_code import made_by_own_code
 from exportkit.tracing.sizes import B, S, Sizes, T
 
@@ -87,7 +88,7 @@ class _Offsets:
         source = (
             next(iter(self._shapes(node.args[0])), []) if node.args and isinstance(node.args[0], torch.fx.Node) else []
         )
-        defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+        defaults = {each.name: each.default_value for each in schema_of(operator_of(node)).arguments}
         given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
         axes = [-1] if name.startswith("conv") else tree_leaves(given.get("dim", given.get("dims", [])))
         if name in _NAME_AXES_ONLY or not source or (name in ("slice", "narrow") and self._shapes(node) == [source]):
@@ -125,9 +126,7 @@ def own_code_allows_parts(program: Any, sizes: Sizes) -> Parts:
     if any(graph.find_nodes(op="call_function", target=target) for graph in graphs for target in _CONTROL_FLOW):
         return Parts.NEVER
     for node in (node for graph in graphs for node in graph.nodes if made_by_own_code(node)):
-        if isinstance(node.target, torch._ops.OpOverload) and isinstance(
-            node.meta.get("val"), torch.Tensor | list | tuple
-        ):
+        if isinstance(node.target, Operator) and isinstance(node.meta.get("val"), torch.Tensor | list | tuple):
             try:
                 offsets.follow(node, node.target.__name__.split(".")[0].removesuffix("_"))
             except _WholeCall:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.walk import COUNTERS, leaves, state_of
-from exportkit.compat.transformers import returned_cache
+from exportkit.cache.walk import leaves, state_of
+from exportkit.compat.transformers import COUNTERS, returned_cache
 from exportkit.patching.engine import patched
 from exportkit.tasks.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers

@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from exportkit.compat.transformers import PRIVATE_SETTINGS
 from exportkit.contract.manifest import ONNX_GRAPH, Manifest
 from exportkit.contract.options import GraphOptions
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
 from exportkit.system.files import plain_bytes, plain_json, read_json
 
-_PRIVATE = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
@@ -23,7 +23,7 @@ _UNLIMITED_CONTEXT = 4096  # for a config that names no length: genai needs one,
 
 def _public(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _public(value) for key, value in data.items() if key not in _PRIVATE}
+        return {key: _public(value) for key, value in data.items() if key not in PRIVATE_SETTINGS}
     return data
 
 

@@ -11,8 +11,8 @@ from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
-import torch
 
+from exportkit.compat.tracer import Operator, schema_of
 from exportkit.lowering.emitter import Dims, Emitter, Value, dims, typed
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
@@ -43,9 +43,9 @@ def translates(*names: str, promotes: bool = False) -> Callable[[Translation], T
 
 def entry(target: object) -> str:
     """The name under which the table has this operator, or would. `add_` is `add`, and `__ior__` is `__or__`."""
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, Operator):
         return ""
-    if target.namespace not in ("aten", "exportkit") or any(each.is_out for each in target._schema.arguments):
+    if target.namespace not in ("aten", "exportkit") or any(each.is_out for each in schema_of(target).arguments):
         return str(target)
     name, overload = target.__name__.split(".")
     if name in ("__ior__", "__iand__", "__ixor__"):

@@ -1,0 +1,93 @@
+"""torch's private names for modules, tensors and pytrees."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree as pytree
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+Hook = Callable[..., Any]
+
+tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+tree_leaves, tree_map_only = pytree.tree_leaves, pytree.tree_map_only
+MappingKey = pytree.MappingKey
+without_torch_function = torch._C.DisableTorchFunction
+
+
+class ForwardHook(NamedTuple):
+    """One hook's place in its module. Assigning to `table[key]` replaces the hook."""
+
+    table: dict[int, Hook]
+    key: int
+    with_kwargs: bool
+
+    @property
+    def function(self) -> Hook:
+        return self.table[self.key]
+
+
+def hooks_before(module: torch.nn.Module) -> list[ForwardHook]:
+    table = module._forward_pre_hooks
+    return [ForwardHook(table, key, key in module._forward_pre_hooks_with_kwargs) for key in table]
+
+
+def hooks_after(module: torch.nn.Module) -> list[ForwardHook]:
+    table = module._forward_hooks
+    return [ForwardHook(table, key, key in module._forward_hooks_with_kwargs) for key in table]
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """A module's own parameters and buffers, with those that are registered as None."""
+    return {**module._parameters, **module._buffers}
+
+
+def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
+    """The names of a module's own buffers that no checkpoint holds."""
+    return module._non_persistent_buffers_set
+
+
+def with_attributes(module: Module, **attributes: object) -> Module:
+    """A shallow copy with these attributes. Setting a buffer on it leaves the module itself alone."""
+    duplicate = copy.copy(module)
+    vars(duplicate).update(_buffers=dict(module._buffers), **attributes)
+    return duplicate
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside torch.compile's wrapper, or the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Grows with each in-place write to the tensor or to a view of it."""
+    return tensor._version
+
+
+def register_pytree(
+    kind: type,
+    flatten: Callable[[object], tuple[list[torch.Tensor], str]],
+    unflatten: Callable[..., object],
+    flatten_with_keys: Callable[..., tuple[list[tuple[Any, torch.Tensor]], str]],
+    undo: ExitStack,
+) -> None:
+    """Make `kind` a pytree node until `undo` closes, setting aside any registration that it has."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    entries: list[tuple[dict[Any, Any], object, object]] = [
+        (pytree.SUPPORTED_NODES, kind, pytree.NodeDef(kind, flatten, unflatten, flatten_with_keys)),
+        (pytree.SUPPORTED_SERIALIZED_TYPES, kind, pytree._SerializeNodeDef(kind, name, None, None)),
+        (pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, name, kind),
+        (fx_pytree.SUPPORTED_NODES, kind, lambda cache, _: flatten(cache)[0]),
+        (fx_pytree.SUPPORTED_NODES_EXACT_MATCH, kind, None),
+    ]
+    for table, key, value in entries:
+        if key in table:
+            undo.callback(table.__setitem__, key, table[key])
+        else:
+            undo.callback(table.pop, key, None)
+        table[key] = value

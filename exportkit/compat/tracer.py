@@ -1,0 +1,101 @@
+"""torch's private names for tracing: operators and their schemas, symbolic sizes, and exported programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
+
+Operator = torch._ops.OpOverload
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+assume = torch._check  # a fact about sizes, for the tracer
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+RANGE_CONSTRAINTS = "torch.export._trace:_get_range_constraints"
+# The functions that choose how a result lies in memory, or between a view and a copy.
+ABOUT_STRIDES = ("check_contiguous_sizes_strides", "should_swap", "_reshape_view_helper")
+
+
+def operator_of(node: torch.fx.Node) -> Operator:
+    assert isinstance(node.target, Operator)
+    return node.target
+
+
+def schema_of(operator: Operator) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def decomposition(operator: Operator) -> Callable[..., object] | None:
+    """The operator in terms of others, if torch defines it that way."""
+    if not operator._can_decompose():
+        return None
+    return partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def scan(
+    step: Callable[[torch.Tensor, list[torch.Tensor]], tuple[torch.Tensor, torch.Tensor]],
+    state: torch.Tensor,
+    inputs: list[torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A loop over the inputs' first axis that traces at any length."""
+    from torch._higher_order_ops.scan import scan
+
+    return scan(step, state, inputs)
+
+
+def first_expression(size: Symbolic) -> sympy.Basic:
+    """A size as it was made, before the tracer replaced its symbols by others that it found equal."""
+    return size.node._expr
+
+
+def on_replacement(shape_env: ShapeEnv, watch: Callable[[sympy.Symbol, sympy.Expr], None]) -> None:
+    """Call `watch` before the tracer replaces a symbol by a value. Only the first watcher counts."""
+    if "_set_replacement" in vars(shape_env):
+        return
+    replace = shape_env._set_replacement
+
+    def watched(symbol: sympy.Symbol, value: sympy.Expr, reason: str) -> None:
+        watch(symbol, value)
+        replace(symbol, value, reason)
+
+    vars(shape_env)["_set_replacement"] = watched
+
+
+def is_known_true(shape_env: ShapeEnv, condition: sympy.Basic) -> bool:
+    """Whether a condition follows from what a trace has assumed. Asking adds no guard."""
+    return shape_env._maybe_evaluate_static(condition, axioms=shape_env.get_axioms()) is sympy.true
+
+
+class _InPython(PythonReferenceAnalysis):
+    @staticmethod
+    def int_truediv(a: int, b: int) -> float:
+        return a / b
+
+
+def evaluated(expression: sympy.Basic, sizes: dict[sympy.Symbol, int]) -> object:
+    """An expression's value, as Python computes it from these sizes, which may be traced ones."""
+    return sympy_interp(_InPython, sizes, expression)
+
+
+def no_special_sizes() -> AbstractContextManager[Any]:
+    """Meanwhile, the tracer takes a sample size of 0 or 1 for a size like any other."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def size_range(lowest: int, highest: int | None = None) -> ValueRanges[sympy.Expr]:
+    return ValueRanges(lowest, int_oo if highest is None else highest)
+
+
+def drop_input_guards(program: torch.export.ExportedProgram) -> None:
+    """The conditions on its inputs that a program would test in Python, before its graph runs."""
+    program._guards_code = []
