@@ -107,7 +107,7 @@ def calls(name, dtype, limit):
     choice, jobs = random.Random(f"{name} {dtype}"), []
     for info, variant in opinfos().get(OPINFOS.get(name, name.split(".")[0]), ()):
         if dtype in info.supported_dtypes("cpu"):
-            samples = info.sample_inputs("cpu", dtype, set_seed=False)
+            samples = info.sample_inputs_func(info, "cpu", dtype, False)  # `sample_inputs` walks the stack, slowly
             functions = CALLERS.get(name, (variant.op, variant.inplace_variant))
             jobs += [(function, sample) for sample in samples for function in functions if function]
     choice.shuffle(jobs)
