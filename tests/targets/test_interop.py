@@ -58,7 +58,7 @@ def test_optimums_graph_passes_everything():
 def test_hand_built_graphs_are_right_only_when_padded_right(tool):
     found = results(tool)
     failed = {name for name, each in found.items() if each.status != "passed"}
-    assert failed == {"left-pad-row0", "left-pad-row1", "second-turn-batch", "second-turn-padded"}
+    assert failed == {"left-pad-row0", "left-pad-row1", "left-pad-far", "second-turn-batch", "second-turn-padded"}
     assert found["left-pad-row1"].steps[0].errors["logits"] > 0.3
     assert "raised" in found["second-turn-batch"].reason
 
