@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, PARITY, Manifest, Origin
@@ -19,16 +19,17 @@ from exportkit.contract.options import (
     Logits,
     PathLike,
     Quantize,
-    Target,
     as_path,
     as_texts,
     require_flags,
 )
 from exportkit.contract.report import Report
-from exportkit.errors import ExportError, InputError, ParityError
+from exportkit.contract.signature import DECODER
+from exportkit.errors import InputError
 from exportkit.parity.prompts import read_prompts
 from exportkit.pipeline.replay import add_replays
 from exportkit.system.resources import require_memory_for_check
+from exportkit.targets import DEFAULT, TargetName
 from exportkit.writing.publish import publishing
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def export(
     output: PathLike,
     *,
     format: Format = "onnx",
-    target: Target = "ort",
+    target: TargetName = DEFAULT,
     dtype: Dtype = "fp32",
     quantize: Quantize | None = None,
     max_kl: float | None = None,
@@ -95,31 +96,19 @@ def export(
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with publishing(destination, force) as folder, _opened(model, check, **how) as source:
         from exportkit.pipeline.build import build
+        from exportkit.pipeline.products import Job
 
-        manifest, report = build(source, options, folder), None
+        manifest, report = build(Job(source, options, folder)), None
         if check:
-            from exportkit.pipeline.checker import Checker
+            from exportkit.pipeline.check import check_new_export, require_passed
 
-            try:
-                report = Checker(source, folder, CheckOptions()).of_export(manifest, fresh=True)
-            except InputError as error:  # the input to this check is our own graph
-                raise ExportError(f"The graph can't be checked. {error}") from error
+            report = check_new_export(source, folder, manifest)
             report.graph = str(destination)
             add_replays(report, source.origin.source, how, unpublished=options)
-            _require_passed(report)
+            require_passed(report)
             (folder / PARITY).write_text(report.to_json(graph="."), encoding="utf-8")
         files = {name: (folder / name).stat().st_size for name in sorted(manifest.files) if (folder / name).exists()}
     return Exported(destination, files, manifest.graph.fusions, manifest.graph.notes, report)
-
-
-def _require_passed(report: Report) -> None:
-    stepped = [scenario for scenario in report.scenarios if len(scenario.steps) > 1]
-    if not report.failures and not stepped:
-        reason = next(scenario.reason for scenario in report.scenarios if scenario.status == "not run")
-        raise ExportError(f"No cached step can be checked, because {reason}. Export with --no-check at your own risk.")
-    if not report.passed:
-        first = "".join(f" {each.name}: {each.explanation}." for each in report.failures[:1])
-        raise ParityError(f"The check {report.verdict}. Nothing was published.{first}", report)
 
 
 def check(
@@ -163,13 +152,14 @@ def check(
         model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.adapter
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with _opened(model, True, **how) as source:
-        from exportkit.pipeline.checker import Checker
+        from exportkit.parity.checker import Checker
+        from exportkit.pipeline.check import check_export
 
         checker = Checker(source, graph, options)
         if manifest is None:
             report = checker.of_other_graph()
         else:
-            report = checker.of_edited_export(manifest) if edited else checker.of_export(manifest, fresh=False)
+            report = checker.of_edited_export(manifest) if edited else check_export(checker, manifest, fresh=False)
     add_replays(
         report,
         source.origin.source,
@@ -191,14 +181,13 @@ def _verified(folder: Path, allow_edits: bool) -> tuple[Manifest, bool]:
 
 def _export_around(file: Path) -> Path | None:
     """The exported folder whose graph this file is, if it is one."""
-    folder = {"model.onnx": file.absolute().parent.parent, "model.pt2": file.parent}.get(file.name)
-    if folder is None or not (folder / MANIFEST).is_file():
-        return None
-    return (
-        folder
-        if file.absolute().relative_to(folder.absolute()).as_posix() in Manifest.read(folder).graph_files
-        else None
-    )
+    for format in get_args(Format):
+        name = Path(DECODER.file(format))
+        if file.absolute().parts[-len(name.parts) :] == name.parts:
+            folder = file.parent if len(name.parts) == 1 else file.absolute().parents[len(name.parts) - 1]
+            if (folder / MANIFEST).is_file() and name.as_posix() in Manifest.read(folder).graph_files:
+                return folder
+    return None
 
 
 def load(

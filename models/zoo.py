@@ -18,14 +18,19 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
 
 import exportkit
 from exportkit.compat.transformers import versions
-from exportkit.pipeline import build as building
+from exportkit.contract.options import GraphOptions
+from exportkit.loading.source import open_source
+from exportkit.lowering import verifier
+from exportkit.pipeline.build import build
+from exportkit.pipeline.check import check_new_export, require_passed
+from exportkit.pipeline.products import Job
+from exportkit.pipeline.stages import TRACED, run_stages
 from models.table import VARIANTS, write_table
 from models.tiny import tiny_model, types
 
@@ -38,23 +43,27 @@ def fingerprint():
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def try_variant(model_type, variant, seeds):
-    """The verdict on one type. Further seeds check the same export on other tokens."""
-    start, model = time.monotonic(), tiny_model(model_type)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            exported = exportkit.export(model, Path(scratch, "out"), **VARIANTS[variant])
-        except exportkit.ExportkitError as error:
-            return {"verdict": f"exit {error.exit_status}", "reason": " ".join(str(error).split())}
-        reports = [exported.report, *(exportkit.check(exported.path, model, seed=seed) for seed in range(1, seeds))]
+def refusal(error):
+    return {"verdict": f"exit {error.exit_status}", "reason": " ".join(str(error).split())}
+
+
+def try_variant(model, job, traced, seeds):
+    """The verdict on one export. Further seeds check the same export on other tokens."""
+    start = time.monotonic()
+    try:
+        manifest = build(job, traced)
+        require_passed(report := check_new_export(job.source, job.folder, manifest))
+    except exportkit.ExportkitError as error:
+        return refusal(error)
+    reports = [report, *(exportkit.check(job.folder, model, seed=seed) for seed in range(1, seeds))]
     scenarios = [scenario for report in reports for scenario in report.scenarios]
     not_run = {each.name: each.reason for each in scenarios if each.status == "not run"}
     alarms = [f"{each.name}: {each.explanation}" for report in reports for each in report.failures]
     excuse = f"Not run: {', '.join(not_run)} ({next(iter(not_run.values()))})." if not_run else ""
     return {
         "verdict": "fails on another seed" if alarms else "partly checked" if not_run else "passes",
-        "reason": " ".join([*alarms[:1], excuse, *exported.notes]).strip(),
-        "fusions": exported.fusions,
+        "reason": " ".join([*alarms[:1], excuse, *manifest.graph.notes]).strip(),
+        "fusions": manifest.graph.fusions,
         "error": max(each.error or 0 for each in scenarios),
         "seconds": round(time.monotonic() - start, 1),
     }
@@ -62,17 +71,21 @@ def try_variant(model_type, variant, seeds):
 
 def try_type(model_type, variants, seeds):
     """Tracing is most of the cost and is the same for every variant, so they share one trace."""
-    trace, traces = building.trace_for_onnx, []
-
-    def trace_once(*arguments):
-        traces.extend([] if traces else [trace(*arguments)])
-        return traces[0]
-
-    with mock.patch.object(building, "trace_for_onnx", trace_once):
-        return {variant: try_variant(model_type, variant, seeds if variant == "ort" else 1) for variant in variants}
+    model, verdicts = tiny_model(model_type), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            source = open_source(model)
+            traced = run_stages(Job(source, GraphOptions(), Path(scratch)), until=TRACED)
+        except exportkit.ExportkitError as error:
+            return dict.fromkeys(variants, refusal(error))
+        for variant in variants:
+            job = Job(source, GraphOptions(**VARIANTS[variant]), Path(tempfile.mkdtemp(dir=scratch)))
+            verdicts[variant] = try_variant(model, job, traced, seeds if variant == "ort" else 1)
+    return verdicts
 
 
 def _start_worker():
+    verifier.between_passes = True
     gc.set_threshold(100_000, 50)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import exportkit
+from exportkit.lowering import verifier
 from models.tiny import tiny_model
 
+verifier.between_passes = True
 torch.set_num_threads(1)
 gc.set_threshold(100_000, 50)  # as the CLI does; tracing is a fifth faster
 

@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.walk import counter, is_state, leaves, rebuilt, with_history
+from exportkit.cache.walk import Path, counter, is_state, leaves, rebuilt, with_history
 from exportkit.compat.torch import MappingKey, register_pytree
 from exportkit.compat.transformers import COUNTERS, USER_DEFINED, WINDOW_TENSOR
+from exportkit.contract.state import KEY, ROLE_IN_TRANSFORMERS, UNKNOWN, Role
 
-_GROWING = {"keys": 2, "values": 2, "key_cache": 2, "value_cache": 2, "compressed_states": 1}
 _UNDESCRIBED = {*vars(torch.nn.Module()), USER_DEFINED}
 _TRANSIENT = ("device", "dtype", WINDOW_TENSOR, *COUNTERS)
+
+
+def _role_at(path: Path) -> Role:
+    return next((ROLE_IN_TRANSFORMERS[part] for part in map(str, path) if part in ROLE_IN_TRANSFORMERS), UNKNOWN)
 
 
 def _whole(cache: Any) -> Any:
@@ -87,7 +91,7 @@ def _flatten_with_keys(cache: Any) -> tuple[list[tuple[Any, Any]], str]:
 
 def _unflatten(tensors: Any, context: str) -> Any:
     cache = _build(json.loads(context), list(tensors))
-    keys = [leaf for path, leaf in leaves(cache) if is_state(leaf) and ("keys" in path or "key_cache" in path)]
+    keys = [leaf for path, leaf in leaves(cache) if is_state(leaf) and _role_at(path) is KEY]
     length = keys[0].shape[-2] if keys else 0
     return rebuilt(cache, lambda path, leaf: counter(leaf, length) if path[-1] in COUNTERS else leaf)
 
@@ -113,8 +117,7 @@ def dynamic_shapes(inputs: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(axes(child) for child in value)
         if hasattr(value, "get_seq_length"):
-            growing = ([_GROWING[part] for part in path if part in _GROWING] for path, _ in _states(value))
-            return [dict.fromkeys([0, *axis], dynamic) for axis in growing]
+            return [{0: dynamic, _role_at(path).sequence_axis or 0: dynamic} for path, _ in _states(value)]
         return None
 
     return axes(inputs)

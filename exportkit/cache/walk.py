@@ -11,24 +11,12 @@ import torch
 from transformers import PretrainedConfig
 
 from exportkit.compat.transformers import COUNTERS
-from exportkit.contract.spec import Slot
+from exportkit.contract.state import KEY, ROLE_IN_TRANSFORMERS, VALUE, Slot, state_key
 
 Path = tuple[str | int, ...]
 State = dict[str, torch.Tensor]  # by Slot.key
 
 _ENDLESS = 2**30
-_SLOT_NAMES = {
-    "keys": "key",
-    "key_cache": "key",
-    "values": "value",
-    "value_cache": "value",
-    "conv_states": "conv_state",
-    "recurrent_states": "recurrent_state",
-    "linear_cache": "recurrent_state",
-    "ssm_states": "recurrent_state",
-    "compressed_states": "compressed_state",
-    "compression_tails": "compression_tail",
-}
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
@@ -74,14 +62,15 @@ def slot_of(path: Path) -> tuple[int, str]:
     if layer in rest:
         rest.remove(layer)
     if rest in ([0], [1]):  # a legacy tuple
-        return layer, "value" if rest[0] else "key"
+        return layer, (KEY, VALUE)[int(rest[0])].name
     name, *suffix = [str(part) for part in rest if part != 0] or ["state"]
-    return layer, "_".join([_SLOT_NAMES.get(name, name), *suffix])
+    role = ROLE_IN_TRANSFORMERS.get(name)
+    return layer, "_".join([role.name if role else name, *suffix])
 
 
 def state_of(cache: Any) -> State:
     """The state tensors of a cache or of legacy tuples."""
-    return {"{}.{}".format(*slot_of(path)): leaf for path, leaf in leaves(cache) if is_state(leaf)}
+    return {state_key(*slot_of(path)): leaf for path, leaf in leaves(cache) if is_state(leaf)}
 
 
 def with_history(tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
@@ -118,7 +107,7 @@ class CacheTemplate:
             if slot is None:
                 return counter(leaf, length) if path[-1] in COUNTERS else leaf
             tensor = state[slot.key]
-            if forget and slot.name in ("key", "value") and path[:-1] in windows:
+            if forget and slot.role.is_attention and path[:-1] in windows:
                 return tensor[:, :, 1 - windows[path[:-1]] :]
             return tensor
 

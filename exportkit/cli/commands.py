@@ -7,8 +7,9 @@ import typer
 from typer import Argument, Option
 
 from exportkit.cli.shell import command
-from exportkit.contract.options import Dtype, Format, Logits, Quantize, Target
+from exportkit.contract.options import Dtype, Format, Logits, Quantize
 from exportkit.errors import ParityError
+from exportkit.targets import DEFAULT, TargetName
 
 app = typer.Typer(
     help="Export Hugging Face decoders to ONNX or torch.export, and check them against eager PyTorch.",
@@ -36,7 +37,9 @@ def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to publish.")],
     format: Annotated[Format, Option(help="An ONNX graph, or a torch.export program.")] = "onnx",
-    target: Annotated[Target, Option(help="onnxruntime's kernels, those of 1.23, or standard ONNX only.")] = "ort",
+    target: Annotated[
+        TargetName, Option(help="onnxruntime's kernels, those of 1.23, or standard ONNX only.")
+    ] = DEFAULT,
     dtype: Annotated[Dtype, Option(help="The precision of the weights and the cache.")] = "fp32",
     quantize: Annotated[Quantize | None, Option(help="Store the matrices in 8 or 4 bits.")] = None,
     max_kl: Annotated[

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from exportkit.contract.axes import CALL_SIZES
+
 # A number, the name of a size, or [operator, operand, ...], such as ["<=", "sequence_length", 512].
 Expression = int | float | str | list[Any]
-
-_SIZES = ("batch_size", "sequence_length", "total_sequence_length")
 
 INFIX: dict[str, Callable[..., Any]] = {
     "+": operator.add,
@@ -50,7 +50,7 @@ def fold(expression: Expression, leaf: Callable[[Any], Any], operators: Mapping[
 
 
 def _require_leaf(leaf: object) -> None:
-    if not isinstance(leaf, int | float) and leaf not in _SIZES:
+    if not isinstance(leaf, int | float) and leaf not in CALL_SIZES:
         raise ValueError(leaf)
 
 

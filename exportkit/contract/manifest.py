@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.signature import DECODER, Component, Signature, components
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.system.files import read_json, require_inside
@@ -18,11 +19,6 @@ from exportkit.system.files import read_json, require_inside
 FORMAT_VERSION = 2
 MANIFEST = "exportkit.json"
 PARITY = "parity.json"
-ONNX_GRAPH = "onnx/model.onnx"
-ONNX_DATA = "onnx/model.onnx_data"
-ONNX_LOOKUP = "onnx/embed_tokens.onnx"
-PT2_GRAPH = "model.pt2"
-PT2_LOOKUP = "embed_tokens.pt2"
 _REQUIRED = ("config.json", "generation_config.json")
 
 
@@ -97,6 +93,10 @@ class Manifest:
     weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
 
     @property
+    def components(self) -> dict[Component, Signature]:
+        return components(self.spec, self.options)
+
+    @property
     def files(self) -> set[str]:
         """Every file that the export wrote."""
         return {*self.graph_files, *self.other_files, MANIFEST, PARITY}
@@ -121,14 +121,14 @@ class Manifest:
             manifest = TypeAdapter(cls).validate_python(_from_version_1(data) if version == 1 else data)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{path} is damaged ({brief(error)}). Export the model again.") from error
-        if (PT2_GRAPH if manifest.options.format == "pt2" else ONNX_GRAPH) not in manifest.graph_files:
+        if DECODER.file(manifest.options.format) not in manifest.graph_files:
             raise InputError(f"{path} is damaged (it lists no graph). Export the model again.")
         for name in manifest.files:
             require_inside(name, path)
         return manifest
 
     def onnx_graphs(self, folder: Path) -> list[Path]:
-        return [folder / name for name in (ONNX_GRAPH, ONNX_LOOKUP) if name in self.graph_files]
+        return [folder / name for each in self.components if (name := each.file("onnx")) in self.graph_files]
 
     def is_edited(self, folder: Path) -> bool:
         """Whether an ONNX graph was written anew. Weights that changed under the same graph count as damage."""

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from exportkit.errors import InputError
+from exportkit.targets import DEFAULT, TARGETS, Kernel, Target, TargetName
 
 PathLike = str | os.PathLike[str]
 Format = Literal["onnx", "pt2"]
-Target = Literal["ort", "web", "portable"]
 Dtype = Literal["fp32", "fp16"]
 Quantize = Literal["int8", "int4"]
 Logits = Literal["all", "last"]
@@ -52,7 +52,7 @@ class GraphOptions:
     """The options that shape the graph. The manifest records them."""
 
     format: Format = "onnx"
-    target: Target = "ort"
+    target: TargetName = DEFAULT
     dtype: Dtype = "fp32"
     quantize: Quantize | None = None
     max_kl: float | None = None
@@ -62,20 +62,26 @@ class GraphOptions:
 
     def __post_init__(self) -> None:
         require_flags(inputs_embeds=self.inputs_embeds, hidden_states=self.hidden_states)
-        choices = {"format": Format, "target": Target, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
+        choices = {"format": Format, "target": TargetName, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
         for name, kind in choices.items():
             value = getattr(self, name)
             if value not in get_args(kind) and (name, value) != ("quantize", None):
                 raise InputError(f"--{name} can't be {value!r}. Choose one of: {', '.join(get_args(kind))}.")
-        if self.format == "pt2" and (self.target != "ort" or self.dtype != "fp32" or self.quantize):
+        if self.format == "pt2" and (self.runs_on is not TARGETS[DEFAULT] or self.dtype != "fp32" or self.quantize):
             raise InputError("--target, --dtype and --quantize apply to ONNX only. Drop them, or drop --format pt2.")
-        if self.quantize and self.target == "portable":
-            raise InputError("--quantize needs onnxruntime's MatMulNBits, which --target portable excludes. Drop one.")
+        if self.quantize and not self.runs_on.has(Kernel.BLOCK_PRODUCT):
+            raise InputError(
+                f"--quantize needs onnxruntime's MatMulNBits, which --target {self.target} excludes. Drop one."
+            )
         if self.quantize and self.dtype != "fp32":
             raise InputError("--quantize computes in fp32, so it conflicts with --dtype fp16. Drop one.")
         if self.max_kl is not None and not self.quantize:
             raise InputError("--max-kl is a budget for quantization. Add --quantize int4 or int8, or drop it.")
         _require_bound("--max-kl", self.max_kl)
+
+    @property
+    def runs_on(self) -> Target:
+        return TARGETS[self.target]
 
     @property
     def rounds_weights(self) -> bool:

@@ -130,6 +130,11 @@ class Report:
         return json.dumps(_finite(data), indent=1) + "\n"
 
 
+def failed_scenarios(report: Report) -> list[ScenarioResult]:
+    """The failures that can be played again, unlike those of the weights and of the quality."""
+    return [failure for failure in report.failures if failure.name not in (WEIGHTS, QUALITY)]
+
+
 def _finite(data: Any) -> Any:
     """JSON has no infinity or NaN, so they are written as strings."""
     if isinstance(data, dict):

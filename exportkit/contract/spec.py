@@ -1,47 +1,14 @@
-"""The one description of a decoder's state. Graph names, axes and empty states all come from it."""
+"""What is known of one decoder: its states, its vocabulary, and the lengths at which it changes or ends."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
 from exportkit.contract.guards import Guard
+from exportkit.contract.state import Growing, Slot
 
-BATCH = "batch_size"
-SEQUENCE = "sequence_length"
-PAST = "past_sequence_length"
-TOTAL = "total_sequence_length"
-
-ROPE_SWITCH = "rope-switch"
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One tensor of the cache."""
-
-    layer: int
-    name: str
-    shape: tuple[int | None, ...]  # the axes after the batch; None is the one that grows with the sequence
-    dtype: str = "float32"
-
-    @property
-    def key(self) -> str:
-        return f"{self.layer}.{self.name}"
-
-    @property
-    def past(self) -> str:
-        return f"past_key_values.{self.key}"
-
-    @property
-    def present(self) -> str:
-        return f"present.{self.key}"
-
-    @property
-    def axis(self) -> int | None:
-        """The sequence axis, or None for a state of fixed size."""
-        return self.shape.index(None) + 1 if None in self.shape else None
-
-    def sized(self, batch: int, length: int) -> tuple[int, ...]:
-        return (batch, *(length if size is None else size for size in self.shape))
+ROPE_SWITCH, SLIDING_WINDOW, SCAN_CHUNK = "rope-switch", "sliding-window", "scan-chunk"  # among the thresholds
 
 
 @dataclass(frozen=True)
@@ -76,6 +43,11 @@ class DecoderSpec:
         return min((size for size in (self.max_positions, self.max_length) if size), default=None)
 
     @property
+    def growing(self) -> tuple[Slot, ...]:
+        """The states that have an entry for each token."""
+        return tuple(slot for slot in self.slots if isinstance(slot.layout, Growing))
+
+    @property
     def is_plain(self) -> bool:
         """Whether the cache holds keys and values and nothing else."""
-        return all(slot.name in ("key", "value") for slot in self.slots)
+        return all(slot.role.is_attention for slot in self.slots)

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import torch
 
 from exportkit.contract.manifest import Fingerprint
-from exportkit.loading.weights import Skeleton, row_chunks
+from exportkit.loading.stored import row_chunks
+from exportkit.loading.weights import Skeleton, Weight
 
 Tensor = torch.Tensor
 _PROJECTIONS = 8
@@ -31,13 +32,13 @@ def _vectors(side: str, length: int) -> Tensor:
     return (uniform - 127.5) * (math.sqrt(12) / 256)
 
 
-def _fingerprint(skeleton: Skeleton, weight: Tensor) -> Fingerprint:
-    shape = tuple(weight.shape)
+def _fingerprint(weight: Weight) -> Fingerprint:
+    shape = weight.shape
     height, width = math.prod(shape[:1]), math.prod(shape[1:])
     left, right = _vectors("left", height), _vectors("right", width)
     projections, squares, step = torch.zeros(_PROJECTIONS).double(), 0.0, max(1, _AT_ONCE // width)
     for rows in row_chunks((height, width)):
-        chunk = (skeleton.read(weight, rows) if shape else weight.detach()).reshape(-1, width)
+        chunk = (weight.read(rows) if shape else weight.read()).reshape(-1, width)
         for part, lefts in zip(chunk.split(step), left[rows].split(step), strict=True):
             values = part.nan_to_num(0, 0, 0).double()
             projections += (lefts * (values @ right)).sum(0)
@@ -46,26 +47,33 @@ def _fingerprint(skeleton: Skeleton, weight: Tensor) -> Fingerprint:
     return Fingerprint(shape, norm, tuple(rounded))
 
 
-def _weights(model: torch.nn.Module) -> dict[str, Tensor]:
-    """What a checkpoint stores. Other buffers are computed, and not alike on every machine."""
-    state = model.state_dict(keep_vars=True).items()
+def _saved_weights(skeleton: Skeleton) -> dict[str, Weight]:
+    """What a checkpoint stores, under its names there. Other buffers are computed, and not alike on every machine."""
     return {
-        name: each for name, each in state if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
+        name: skeleton.weight_of(tensor) or Weight(name, tensor, skeleton.source_of(tensor))
+        for name, tensor in skeleton.model.state_dict(keep_vars=True).items()
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()
     }
 
 
-def read_in_part(model: torch.nn.Module) -> list[Tensor]:
+def read_in_part(skeleton: Skeleton) -> set[Weight]:
     """Tables and experts: the weights of which a call reads only what its tokens select."""
-    tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    return tables + [weight for name, weight in model.named_parameters() if "expert" in name]
+    model = skeleton.model
+    tensors = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    tensors += [parameter for name, parameter in model.named_parameters() if "expert" in name]
+    return {weight for tensor in tensors if (weight := skeleton.weight_of(tensor))}
 
 
-def fingerprints(skeleton: Skeleton, used: Iterable[Tensor]) -> dict[str, Fingerprint]:
+def _fingerprints(saved: dict[str, Weight], wanted: Collection[Weight]) -> dict[str, Fingerprint]:
+    taken = {
+        weight: _fingerprint(weight) for weight in dict.fromkeys(saved.values()) if weight in wanted or weight.size == 1
+    }
+    return {name: taken[weight] for name, weight in saved.items() if weight in taken}
+
+
+def fingerprints(skeleton: Skeleton, used: Collection[Weight]) -> dict[str, Fingerprint]:
     """Of the `used` weights, under each of their names, and of the scalars, which a graph holds as constants."""
-    weights, wanted = _weights(skeleton.model), {id(weight) for weight in used}
-    distinct = {id(weight): weight for weight in weights.values() if id(weight) in wanted or weight.numel() == 1}
-    taken = {key: _fingerprint(skeleton, weight) for key, weight in distinct.items()}
-    return {name: taken[id(weight)] for name, weight in weights.items() if id(weight) in taken}
+    return _fingerprints(_saved_weights(skeleton), used)
 
 
 def _distance(first: Fingerprint, second: Fingerprint) -> float:
@@ -82,9 +90,9 @@ def changed_weights(skeleton: Skeleton, recorded: dict[str, Fingerprint]) -> tup
     Versions of transformers name some weights differently, so a name that the model lacks is looked for by value.
     One that is found unchanged under an adapter's layer differs: the graph has it without the adapter.
     """
-    weights, shapes = _weights(skeleton.model), {each.shape for each in recorded.values()}
-    candidates = (weight for name, weight in weights.items() if name in recorded or tuple(weight.shape) in shapes)
-    found = fingerprints(skeleton, candidates)
+    weights, shapes = _saved_weights(skeleton), {each.shape for each in recorded.values()}
+    candidates = {weight for name, weight in weights.items() if name in recorded or weight.shape in shapes}
+    found = _fingerprints(weights, candidates)
     distances = {name: _distance(each, found[name]) for name, each in recorded.items() if name in found}
     for name, each in recorded.items():
         under_adapter = found.get(name.removesuffix("weight") + "base_layer.weight")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from exportkit.compat.transformers import use_eager_code
 from exportkit.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -55,3 +58,12 @@ def unwrapped(model: Any, *, merge: bool) -> Any:
         raise InputError(
             f"This adapter can't be merged into the weights ({brief(error)}). Use one that can, such as plain LoRA."
         ) from error
+
+
+def adapter_task(model: PeftModel) -> object:
+    return model.active_peft_config.task_type
+
+
+def wrappers_of(model: PeftModel) -> list[torch.nn.Module]:
+    """peft's modules around the transformers model, outermost first."""
+    return [model, model.base_model]

@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from exportkit.compat.torch import tree_leaves
 from exportkit.errors import InputError
 from exportkit.loading.computed import attributes, tensors_in
-from exportkit.loading.weights import Skeleton, StoredTensor, row_chunks
+from exportkit.loading.stored import StoredTensor, row_chunks
+from exportkit.loading.weights import Skeleton
 
 _SPACING = 16
 _HARMLESS = (

@@ -13,8 +13,8 @@ import torch
 
 from exportkit.compat.torch import own_tensors
 from exportkit.errors import InputError
+from exportkit.loading.stored import Header
 from exportkit.loading.unused import OLD_BUFFERS
-from exportkit.loading.weights import Header
 
 _SETTINGS = ("quantization_config", "compression_config")
 _SCALE = re.compile(r"scal(e|ing)|absmax|zero_point|^SCB$")

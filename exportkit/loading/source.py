@@ -32,9 +32,10 @@ from exportkit.loading.quantized import (
     refuse_quantized_modules,
     refuse_quantized_weights,
 )
+from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.tokenizer import has_tokenizer
 from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
-from exportkit.loading.weights import Skeleton, pickled_headers, stored_tensors
+from exportkit.loading.weights import Skeleton
 from exportkit.system.files import plain_json
 
 ModelLike = PathLike | torch.nn.Module
@@ -77,10 +78,10 @@ class Source(ABC):
 
 
 class LiveSource(Source):
-    def __init__(self, model: Any) -> None:
-        self._model: transformers.PreTrainedModel = uncompiled(model)
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model: Any = uncompiled(model)  # a transformers model, or peft's wrapper around one
         self._wrappers = [model] if model is not self._model else []
-        self._wrappers += [self._model, self._model.base_model] if live.is_adapted(self._model) else []
+        self._wrappers += live.wrappers_of(self._model) if live.is_adapted(self._model) else []
         inner = live.unwrapped(self._model, merge=False)
         self.name = type(inner).__name__
         if not isinstance(inner, transformers.PreTrainedModel):
@@ -89,7 +90,7 @@ class LiveSource(Source):
         refuse_quantized_config(self.name, self.config.to_dict())
         refuse_quantized_modules(self.name, inner)
         if live.is_adapted(self._model):
-            refuse_adapter_task("This", self._model.active_peft_config.task_type)
+            refuse_adapter_task("This", live.adapter_task(self._model))
         refuse_other_task("This model", [self.name])
         if self.config.model_type in transformers.CONFIG_MAPPING:
             auto_class(self.name, self.config, False)

@@ -1,115 +1,124 @@
-"""A model whose large weights stay in the checkpoint until someone reads them."""
+"""A model's weights, each read only when its values are needed, and then a part at a time.
+
+The model that is traced, the skeleton, may hold zeros in place of its large matrices. Tracing needs only their shapes,
+and `placeholders` establishes that loading computed nothing from them. So the tensor in the model is only a handle:
+whatever needs values reads them through the tensor's `Weight`, whose source knows where they lie.
+
+Each tensor has exactly one `Weight`, whatever names it is tied under. Graphs, calibration and fingerprints all key on
+that object, and this file alone knows a weight by its tensor's id or address.
+"""
 
 from __future__ import annotations
 
-import math
-import pickle
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from exportkit.errors import InputError, brief
+from exportkit.loading.stored import StoredTensor, row_chunks
 
-_LARGE = 2**11  # elements; low, so that the smallest model takes the path of the largest
-_CHUNK = 2**23
+Tensor = torch.Tensor
 
 
-def row_chunks(shape: tuple[int, ...]) -> Iterator[slice]:
-    """Runs of rows that are small enough to hold in memory."""
-    step = max(1, _CHUNK // max(1, math.prod(shape[1:])))
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+class WeightSource(Protocol):
+    def read(self, index: tuple[slice, ...]) -> Tensor:
+        """A part of the values. The empty index is all of them."""
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    tensor: Tensor
+
+    def read(self, index: tuple[slice, ...]) -> Tensor:
+        return self.tensor.detach()[index]
+
+
+class Storage(enum.IntEnum):
+    """How a graph holds a weight, as the bits for each element."""
+
+    INT4 = 4
+    INT8 = 8
+    FP16 = 16
+    FP32 = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter or a buffer."""
+
+    name: str  # the first of its names in the model
+    handle: Tensor = field(repr=False)  # the model's own tensor, which may hold zeros
+    source: WeightSource = field(repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.handle.shape)
+
+    @property
+    def size(self) -> int:
+        return self.handle.numel()
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.handle, torch.nn.Parameter)
+
+    def read(self, *index: slice) -> Tensor:
+        return self.source.read(index)
 
 
 @dataclass(frozen=True)
-class Header:
-    """What a weight file says about a tensor."""
+class Matrix:
+    """A weight or its transpose, read by rows. A table's leading axes all count as rows."""
 
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it, or torch for a .bin file
-
-    @property
-    def is_integer(self) -> bool:
-        return self.dtype.startswith(("I", "U", "int", "uint"))
+    weight: Weight
+    transposed: bool = False
 
     @property
-    def is_narrow_float(self) -> bool:
-        return self.dtype.startswith(("F8", "F6_", "F4", "float8", "float4"))
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape[::-1] if self.transposed else self.weight.shape
 
+    def read(self, rows: slice) -> Tensor:
+        return self.weight.read(slice(None), rows).T if self.transposed else self.weight.read(rows)
 
-@dataclass(frozen=True)
-class StoredTensor(Header):
-    file: Path
-    key: str
-
-    @property
-    def is_float(self) -> bool:
-        return "F" in self.dtype
-
-    @property
-    def is_large(self) -> bool:
-        return self.is_float and len(self.shape) > 1 and math.prod(self.shape) >= _LARGE
-
-    def read(self, index: tuple[slice, ...]) -> torch.Tensor:
-        """A part, in fp32. The file is mapped only meanwhile, so its pages don't pile up in memory."""
-        with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.key)[index].to(torch.float32, copy=True)
-
-    def load(self) -> torch.Tensor:
-        if not self.is_large:
-            with safe_open(self.file, "pt") as file:
-                tensor = file.get_tensor(self.key)
-            return tensor.to(torch.float32 if self.is_float else tensor.dtype, copy=True)
-        whole = torch.empty(self.shape, dtype=torch.float32)
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in row_chunks(self.shape):
-            with safe_open(self.file, "pt") as file:
-                whole[rows] = file.get_slice(self.key)[rows]
-        return whole
+            yield rows, self.read(rows)
 
 
-def stored_tensors(files: list[Path]) -> dict[str, StoredTensor]:
-    found = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    part = file.get_slice(key)
-                    found[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), path, key)
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
-    return found
-
-
-def pickled_headers(files: list[Path]) -> dict[str, Header]:
-    found = {}
-    for path in files:
-        try:
-            tensors = dict(torch.load(path, map_location="meta", weights_only=True))
-        except pickle.UnpicklingError as error:
-            raise InputError(
-                f"{path} is damaged or holds more than weights, and loading the rest could run code. "
-                "Use a safetensors copy."
-            ) from error
-        except Exception as error:
-            raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
-        for key, tensor in tensors.items():
-            if isinstance(tensor, torch.Tensor):
-                found[key] = Header(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-    return found
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Skeleton:
-    """An fp32 model to trace. Parameters listed in `stored` hold zeros: get their values from `read`."""
+    """An fp32 model to trace, with the weights that its tensors stand for."""
 
     model: torch.nn.Module
-    stored: dict[int, StoredTensor] = field(default_factory=dict)  # by the address of the zeros
+    placeholders: Mapping[int, StoredTensor] = field(default_factory=dict)  # by the address of their zeros
 
-    def read(self, tensor: torch.Tensor, *index: slice) -> torch.Tensor:
-        """The true values of one of the model's tensors, or of a part of it."""
-        source = self.stored.get(tensor.data_ptr())
-        if source is None:
-            return tensor.detach()[index]
-        return source.read(index) if index else source.load()
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Under each of their names. They are listed on first use, so probe and trace before that."""
+        model, by_id, named = self.model, dict[int, Weight](), {}
+        tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        for name, tensor in tensors:
+            named[name] = by_id.setdefault(id(tensor), Weight(name, tensor, self.source_of(tensor)))
+        return named
+
+    @cached_property
+    def _by_id(self) -> dict[int, Weight]:
+        return {id(weight.handle): weight for weight in self.weights.values()}
+
+    def weight_of(self, tensor: object) -> Weight | None:
+        """None for anything but one of the model's own parameters and buffers."""
+        return self._by_id.get(id(tensor))
+
+    def _stored(self, tensor: Tensor) -> StoredTensor | None:
+        return self.placeholders.get(tensor.data_ptr()) if self.placeholders and not tensor.is_sparse else None
+
+    def source_of(self, tensor: Tensor) -> WeightSource:
+        return self._stored(tensor) or InMemory(tensor)
+
+    def true_values(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, unless it is a placeholder, or an alias of one."""
+        stored = self._stored(tensor)
+        return stored.load() if stored else tensor

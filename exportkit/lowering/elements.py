@@ -20,10 +20,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import sympy
-import torch
 import z3
 
-from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, RESHAPES, Value, constant, dims
+from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, RESHAPES, Value, constant, dims, has_dims
+from exportkit.lowering.nodes import Attention
+from exportkit.lowering.tensors import is_weight, weight_of
+from exportkit.targets import group_query_attention as gqa
 from exportkit.tracing.solver import Inexpressible, Solver, Term, floor_divide, maximum, minimum, remainder
 
 Index = tuple[Term, ...]
@@ -43,7 +45,7 @@ _EXACT: dict[str, Callable[..., Term]] = {
 _FUNCTIONS = ("Cos", "Sin", "Exp", "Log", "Sqrt", "Reciprocal", "Pow", "Floor", "Ceil", "Tanh", "Round", "Sign")
 _ELEMENTWISE = (*_COMPARISONS, *_EXACT, *_FUNCTIONS, "Mul", "Div", "Mod", "Cast")
 _MOVES = (*RESHAPES, "Expand", "Transpose", "Slice", "Concat", "Gather", "GatherND", "Tile", "Trilu")
-_ATTENTION = ("Softmax", "GroupQueryAttention")  # what a mask hides does not come out of these
+_ATTENTION = ("Softmax", Attention.OP_TYPE, gqa.OP_TYPE)  # what a mask hides does not come out of these
 
 
 def _is_float(value: Value) -> bool:
@@ -76,9 +78,8 @@ def _may_be_huge(value: Value) -> bool:
     while waiting:
         current = waiting.pop()
         node, array = current.producer(), constant(current)
-        if node is None and array is None and current.dtype == FLOAT and "tensor" in current.meta:
-            is_buffer = not isinstance(current.meta["tensor"], torch.nn.Parameter)
-            array = _array(current) if is_buffer else None
+        if node is None and array is None and current.dtype == FLOAT and is_weight(current):
+            array = None if weight_of(current).is_parameter else _array(current)
         if array is not None and array.size and float(np.abs(array).max()) > ORDINARY:
             return True
         if node is not None and node.op_type not in _ATTENTION:
@@ -89,7 +90,7 @@ def _may_be_huge(value: Value) -> bool:
 
 
 def _shape(value: Value) -> tuple[Any, ...]:
-    if value.meta.get("dims") is None:
+    if not has_dims(value):
         raise Inexpressible("a shape that is not known")
     return dims(value)
 

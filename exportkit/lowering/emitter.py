@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,25 @@ RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
 
 def dims(value: Value) -> Dims:
     return value.meta["dims"]
+
+
+def has_dims(value: Value) -> bool:
+    """A value that a loop or torch.onnx made may have no known shape."""
+    return value.meta.get("dims") is not None
+
+
+def operands(node: ir.Node) -> list[Value]:
+    """The inputs of a node that has no empty one."""
+    values = [value for value in node.inputs if value is not None]
+    assert len(values) == len(node.inputs)
+    return values
+
+
+def reshaped_from(value: Value, shape: Dims) -> Value:
+    """The value before as many reshapes as it takes to reach `shape`, or before all of them."""
+    while dims(value) != shape and (node := made_by(value, *RESHAPES)) and "dims" in node.inputs[0].meta:
+        value = node.inputs[0]
+    return value
 
 
 def made_by(value: Value | None, *op_types: str) -> Any:
@@ -62,10 +82,22 @@ class Emitter:
         self.graph, self._outer = graph, outer
         self.symbols: dict[Any, Callable[[], Value]] = {}  # int64 [1], made on demand: an unused node gets dropped
         self.kernels: kernels.Kernels = outer.kernels if outer else kernels.OLDEST
+        self._is_frozen = False
         self._made: dict[Any, Any] = {}
         self._numbers: Any = outer._numbers if outer else itertools.count()
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile, making a node or a constant is an error."""
+        self._is_frozen = True
+        try:
+            yield
+        finally:
+            self._is_frozen = False
+
     def name(self, hint: str) -> str:
+        if self._is_frozen:
+            raise RuntimeError(f"a rule made a {hint} while it was matching")
         return f"{hint}_{next(self._numbers)}"
 
     def input(self, name: str, dtype: ir.DataType, shape: Dims | None) -> Value:
@@ -193,8 +225,7 @@ class Emitter:
 
     def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
         shape = tuple(shape)
-        while dims(value) != shape and (node := made_by(value, *RESHAPES)) and "dims" in node.inputs[0].meta:
-            value = node.inputs[0]
+        value = reshaped_from(value, shape)
         if dims(value) == shape:
             return value
         # 0 copies the input's size and -1 takes the rest, which spares most reshapes any arithmetic

@@ -2,54 +2,73 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from exportkit.contract.manifest import GraphFacts
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.spec import PAST, DecoderSpec
-from exportkit.loading.weights import Skeleton
-from exportkit.lowering.emitter import FLOAT, INT64, MICROSOFT, Emitter, Value
+from exportkit.contract.signature import DECODER, SIZE_SOURCES, components
+from exportkit.contract.spec import DecoderSpec
+from exportkit.loading.weights import Storage, Weight
+from exportkit.lowering import kernels
+from exportkit.lowering.emitter import MICROSOFT, Emitter, Value, typed
 from exportkit.lowering.fallback import OPSET
-from exportkit.tracing.sizes import B, S, T
+from exportkit.lowering.tensors import is_weight, weight_of
+from exportkit.targets import Target
+from exportkit.tracing.sizes import SYMBOLS, symbolic_shape
 
 IR_VERSION = 10
 
 
+class Refused(NamedTuple):
+    """A node that has a rule's pattern, and that the rule left as it is."""
+
+    rule: str
+    node: ir.Node
+    reason: str
+
+
 @dataclass
 class Graph:
+    """All components of an export as one graph, so that they share their weights."""
+
     g: Emitter
     spec: DecoderSpec
     options: GraphOptions
-    skeleton: Skeleton
-    token_inputs: list[Value]  # input_ids, attention_mask, position_ids
-    embeddings: Any  # the inputs_embeds input, if there is one
-    past: dict[str, Value]  # by Slot.key
+    inputs: dict[str, Value]  # by name
     output_names: list[str] = field(default_factory=list)
+    storage: dict[Weight, Storage] = field(default_factory=dict)  # fp32 where it has none
     facts: GraphFacts = field(default_factory=GraphFacts)
-    unfused: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # layers, by reason
+    refusals: list[Refused] = field(default_factory=list)
+    attention_layers: dict[ir.Node, int] = field(default_factory=dict)  # of each one's Softmax and Attention nodes
     splits_if_causal: bool = False  # only the masks of its own code stand against running a call in parts
 
     @classmethod
-    def empty(cls, spec: DecoderSpec, options: GraphOptions, skeleton: Skeleton) -> Graph:
-        g = Emitter(ir.Graph([], [], nodes=[], name="decoder", opset_imports={"": OPSET, MICROSOFT: 1}))
-        embeddings = g.input("inputs_embeds", FLOAT, (B, S, spec.embedding_size)) if options.inputs_embeds else None
-        ids = g.input("input_ids", INT64, (B, S))
-        mask, positions = g.input("attention_mask", INT64, (B, T)), g.input("position_ids", INT64, (B, S))
-        # Sizes never come from a state, which may be a buffer longer than its contents.
-        for symbol, source, axis in ((B, positions, 0), (S, positions, 1), (T, mask, 1)):
-            g.define(symbol, source, axis)
-        past = {}
-        for slot in spec.slots:
-            dtype = ir.DataType.from_numpy(np.dtype(slot.dtype))
-            past[slot.key] = g.input(slot.past, dtype, slot.sized(B, PAST))  # type: ignore[arg-type]
-            past[slot.key].meta.update(dims=slot.sized(B, T - S), slot=slot)
-        return cls(g, spec, options, skeleton, [ids, mask, positions], embeddings, past)
+    def empty(cls, spec: DecoderSpec, options: GraphOptions) -> Graph:
+        g = Emitter(ir.Graph([], [], nodes=[], name=DECODER.name, opset_imports={"": OPSET, MICROSOFT: 1}))
+        g.kernels = kernels.available_from(options.runs_on.oldest_onnxruntime)
+        inputs = {}
+        for port in (port for signature in components(spec, options).values() for port in signature.inputs):
+            dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
+            inputs[port.name] = typed(g.input(port.name, dtype, port.axes), dtype, symbolic_shape(port))
+        for size, (name, axis) in SIZE_SOURCES.items():
+            g.define(SYMBOLS[size], inputs[name], axis)
+        return cls(g, spec, options, inputs)
+
+    @property
+    def target(self) -> Target:
+        return self.options.runs_on
+
+    def storage_of(self, value: Value) -> Storage:
+        return self.storage.get(weight_of(value), Storage.FP32) if is_weight(value) else Storage.FP32
+
+    def weights(self) -> list[Value]:
+        """The initializers that stand for the model's own tensors, and that the graph reads."""
+        return [value for value in self.g.graph.initializers.values() if is_weight(value) and value.uses()]
 
     def add_output(self, name: str, value: Value) -> None:
         self.output_names.append(name)
@@ -58,7 +77,7 @@ class Graph:
     def output(self, name: str) -> Value:
         return self.g.graph.outputs[self.output_names.index(name)]
 
-    def nodes(self, *op_types: str) -> list[Any]:
+    def nodes(self, *op_types: str) -> list[ir.Node]:
         return [node for node in self.g.graph if node.op_type in op_types]
 
     def replace(self, old: Value, new: Value) -> None:
@@ -66,11 +85,19 @@ class Graph:
             new.meta.setdefault("dims", old.meta.get("dims"))
             old.replace_all_uses_with(new, replace_graph_outputs=True)
 
+    def note(self, text: str) -> None:
+        """For the summary, once."""
+        if text not in self.facts.notes:
+            self.facts.notes.append(text)
+
     def count(self, fusion: str) -> None:
         self.facts.fusions[fusion] = self.facts.fusions.get(fusion, 0) + 1
 
-    def tidy(self) -> None:
-        """Drop what no output needs, and put the rest in order."""
+    def prune(self) -> None:
+        """Drop what no output needs, and put the rest in order.
+
+        It runs after most passes, and onnx_ir's sort and dead-code passes take 2.4 times as long on SmolLM2.
+        """
         graph = self.g.graph
         needed = list(ancestors(graph.outputs))
         kept = set(needed)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import onnx_ir as ir
+from packaging.version import Version
 
 from exportkit.errors import ExportError
 
@@ -49,7 +50,7 @@ OLDEST: Kernels = _table(
         "FLOAT INT64 INT32 UINT8 BOOL": "NonZero",
     }
 )
-# What 1.23, the oldest version for every target but `portable`, adds for the types that have no stand-in.
+# What 1.23 adds for the types that have no stand-in.
 RECENT: Kernels = {
     **OLDEST,
     **_table({"FLOAT DOUBLE INT64 INT32": "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceMean ReduceProd"}),
@@ -63,6 +64,10 @@ _WIDER = {
     ir.DataType.UINT32: ir.DataType.INT64,
     ir.DataType.BFLOAT16: ir.DataType.FLOAT,
 }
+
+
+def available_from(onnxruntime_version: str) -> Kernels:
+    return RECENT if Version(onnxruntime_version) >= Version("1.23") else OLDEST
 
 
 def first_operand(op_type: str) -> int:

@@ -1,14 +1,18 @@
-"""Initializers that are computed while they are written, a few rows at a time."""
+"""Initializers that are computed while they are written, a few rows at a time, and the weights that they stand for."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 
+from exportkit.loading.weights import Matrix, Weight
+from exportkit.lowering.emitter import Emitter, Value
+
 Chunks = Callable[[], Iterable[np.ndarray]]
+_WEIGHT = "weight"
 
 
 class StreamedTensor(ir.LazyTensor):
@@ -25,6 +29,25 @@ class StreamedTensor(ir.LazyTensor):
         super().__init__(whole, dtype, ir.Shape(sizes))
         self.chunks = chunks
 
-    def tofile(self, file: Any) -> None:
+    def tofile(self, file: BinaryIO) -> None:
         for chunk in self.chunks():
             file.write(np.ascontiguousarray(chunk, self.dtype.numpy()).data)
+
+
+def add_weight(g: Emitter, weight: Weight, dtype: ir.DataType) -> Value:
+    """An initializer that stands for one of the model's weights."""
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (part.numpy() for _, part in Matrix(weight).chunks())
+
+    value = g.initializer(weight.name, StreamedTensor(chunks, dtype, weight.shape))
+    value.meta[_WEIGHT] = weight
+    return value
+
+
+def is_weight(value: Value) -> bool:
+    return _WEIGHT in value.meta
+
+
+def weight_of(value: Value) -> Weight:
+    return value.meta[_WEIGHT]

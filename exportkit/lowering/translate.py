@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,15 +17,16 @@ from torch.fx.node import map_arg
 from exportkit.compat.torch import tree_leaves
 from exportkit.compat.tracer import Operator
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.signature import EMBEDDINGS, INPUTS_EMBEDS, LOGITS, components
 from exportkit.errors import ExportError, ExportkitError, brief
-from exportkit.loading.weights import Skeleton, row_chunks
-from exportkit.lowering import kernels, mutation
+from exportkit.loading.weights import Skeleton, Weight
+from exportkit.lowering import mutation
 from exportkit.lowering.assertions import Assertions
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import Emitter, Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.operators import constant_of, lower_operator
-from exportkit.lowering.tensors import StreamedTensor
+from exportkit.lowering.tensors import add_weight
 from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
 from exportkit.tracing.sizes import B, S, T
@@ -31,6 +34,7 @@ from exportkit.tracing.solver import as_expression
 from exportkit.tracing.splitting import Parts
 
 Node = torch.fx.Node
+Env = dict[Node, Any]  # each node as a value, a list of values, a size or a submodule
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _ASSERTIONS = ("_assert", "sym_constrain_range")
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat)
@@ -41,71 +45,70 @@ class _Translator:
     def __init__(self, trace: Trace, skeleton: Skeleton, options: GraphOptions) -> None:
         trace.program = mutation.functional(trace.program)
         self.trace, self.skeleton, self.sizes = trace, skeleton, trace.sizes()
-        self.graph = Graph.empty(trace.spec, options, skeleton)
+        self.inputs, self.outputs = trace.inputs, trace.outputs
+        self.graph = Graph.empty(trace.spec, options)
         self.graph.splits_if_causal = trace.parts is Parts.IF_CAUSAL
         self.g: Emitter = self.graph.g
-        self.g.kernels = kernels.OLDEST if options.target == "portable" else kernels.RECENT
-        model = skeleton.model
-        self.tensors = dict(
-            [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        )
-        self.names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-        self.weights: dict[int, Value] = {}
-        signature = trace.program.graph_signature
-        self.targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
-        outputs = trace.program.graph.output_node().args[0]
-        self.outputs = [node for node, spec in zip(outputs, signature.output_specs, strict=True) if not spec.target]
-        self.state_nodes = dict(zip(trace.slots, zip(trace.inputs[3:], self.outputs[1:], strict=False), strict=True))
-        self.present: dict[str, Value] = {}
         self.assertions = Assertions(self.g)
+        self.initializers: dict[Weight, Value] = {}
+        self.results: dict[str, Value] = {}  # by the name of an output
+        described = trace.program.graph_signature.input_specs
+        self.tensor_names = {spec.arg.name: spec.target for spec in described if spec.target}  # by placeholder
 
     def run(self) -> Graph:
         graph, nodes = self.graph, list(self.trace.program.graph.nodes)
-        env: dict[Node, Any] = dict(zip(self.trace.inputs, graph.token_inputs, strict=False))
         for guard in graph.spec.guards:
             self.assertions.on_sizes(guard.condition, guard.text)
-        env |= {past: graph.past[slot.key] for slot, (past, _) in self.state_nodes.items()}
-        env |= {node: self._weight(self._tensor(node)) for node in nodes if node.name in self.targets}
+        env: Env = {node: graph.inputs[name] for name, node in self.inputs.items()}
+        env |= {node: self._tensor(node) for node in nodes if node.name in self.tensor_names}
         self._walk(nodes, env)
-        self.present |= {slot.key: env[present] for slot, (_, present) in self.state_nodes.items()}
-        graph.add_output("logits", self.assertions.gate(env[self.outputs[0]]))
-        for slot in graph.spec.slots:
-            graph.add_output(slot.present, self.present[slot.key])
-        if graph.options.hidden_states:
-            graph.add_output("last_hidden_state", env[self.outputs[-1]])
+        self.results |= {name: env[node] for name, node in self.outputs.items()}
+        self.results[LOGITS] = self.assertions.gate(self.results[LOGITS])
+        for signature in components(graph.spec, graph.options).values():
+            for name in signature.output_names:
+                graph.add_output(name, self.results[name])
+        graph.prune()
         return graph
 
-    def _assert(self, name: str, condition: Any) -> None:
+    def _assert(self, name: str, condition: Value | sympy.Basic | bool) -> None:
         """What the program checks of its data while it runs. Conditions on a call's sizes are among the guards."""
         if name.startswith("_assert_async"):
+            assert isinstance(condition, Value)
             self.assertions.on_value(condition, "its own assertion to hold")
         elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= {B, S, T}:
             self.assertions.on_sizes(as_expression(condition), str(condition))
 
-    def _tensor(self, placeholder: Node) -> torch.Tensor:
-        target = self.targets[placeholder.name]
-        known = self.tensors.get(target.removeprefix(_PREFIX))
-        return self.trace.program.constants[target] if known is None else known
+    def _weight_of(self, placeholder: Node) -> Weight | None:
+        """None for a node that is no weight, such as a constant that the tracer found."""
+        name = self.tensor_names.get(placeholder.name)
+        if name is None:
+            return None
+        constant = self.trace.program.constants.get(name)
+        return self.skeleton.weights.get(name.removeprefix(_PREFIX)) or self.skeleton.weight_of(constant)
 
-    def _weight(self, tensor: torch.Tensor) -> Value:
-        dtype, read = from_torch_dtype(tensor.dtype), self.skeleton.read
-        if tensor.numel() <= 1 or id(tensor) not in self.names or tensor.is_complex() or dtype in SHORT_FLOATS:
-            return constant_of(self.g, read(tensor))
-        if id(tensor) not in self.weights:
-            shape = tuple(tensor.shape)
-            streamed = StreamedTensor(lambda: (read(tensor, rows).numpy() for rows in row_chunks(shape)), dtype, shape)
-            value = self.weights[id(tensor)] = self.g.initializer(self.names[id(tensor)], streamed)
-            value.meta["tensor"] = tensor
-        return self.weights[id(tensor)]
+    def _tensor(self, placeholder: Node) -> Value:
+        if weight := self._weight_of(placeholder):
+            return self._initializer(weight)
+        constant = self.trace.program.constants[self.tensor_names[placeholder.name]]
+        assert isinstance(constant, torch.Tensor)
+        return constant_of(self.g, self.skeleton.true_values(constant).detach())
 
-    def _walk(self, nodes: Any, env: dict[Node, Any]) -> None:
+    def _initializer(self, weight: Weight) -> Value:
+        dtype = from_torch_dtype(weight.handle.dtype)
+        if weight.size <= 1 or weight.handle.is_complex() or dtype in SHORT_FLOATS:
+            return constant_of(self.g, weight.read())
+        if weight not in self.initializers:
+            self.initializers[weight] = add_weight(self.g, weight, dtype)
+        return self.initializers[weight]
+
+    def _walk(self, nodes: Iterable[Node], env: Env) -> None:
         for node in nodes:
             if node.op == "get_attr":
-                env[node] = operator.attrgetter(node.target)(node.graph.owning_module)
+                env[node] = operator.attrgetter(str(node.target))(node.graph.owning_module)
             elif node.op == "call_function":
                 env[node] = self._call(node, env)
 
-    def _call(self, node: Node, env: dict[Node, Any]) -> Any:
+    def _call(self, node: Node, env: Env) -> Any:
         traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
         args: Any = map_arg(node.args, env.__getitem__)
         if name.startswith(_ASSERTIONS):
@@ -131,10 +134,10 @@ class _Translator:
             raise ExportError(f"The model uses {name}, which exportkit can't translate to ONNX. Try --format pt2.")
         return lower_operator(self.g, node, env, self.sizes.of)
 
-    def _marked(self, node: Node, env: dict[Node, Any], value: Value, kind: str, name: str) -> Value:
+    def _marked(self, node: Node, env: Env, value: Value, kind: str, name: str) -> Value:
         if kind == markers.EMBEDDINGS:
-            self.graph.add_output("lookup", value)
-            return self.graph.embeddings
+            self.results[EMBEDDINGS] = value
+            return self.graph.inputs[INPUTS_EMBEDS]
         return self._repeated(node, env, value, name) if kind == markers.LAYER_TWIN else value
 
     def _data_sizes(self, nodes: list[Node]) -> set[sympy.Symbol]:
@@ -144,33 +147,34 @@ class _Translator:
                 node.meta["data sizes"] = set(free_unbacked_symbols(traced))
         return {symbol for node in nodes for symbol in node.meta["data sizes"]}
 
-    def _repeated(self, marker: Node, env: dict[Node, Any], hidden: Value, name: str) -> Value:
+    def _repeated(self, marker: Node, env: Env, hidden: Value, name: str) -> Value:
         """Translate the template's nodes again, with this layer's input, weights and state."""
         twin, nodes = self.trace.twins[name], list(marker.graph.nodes)
         start, end = (
             next(index for index, node in enumerate(nodes) if node.args[1:] == (kind, twin.template))
             for kind in (markers.LAYER_START, markers.LAYER_END)
         )
-        prefix = f"{twin.template}."
-        own = {id(tensor): key.removeprefix(prefix) for key, tensor in self.tensors.items() if key.startswith(prefix)}
+        prefix, weights = f"{twin.template}.", self.skeleton.weights
+        paths = {weight: key.removeprefix(prefix) for key, weight in weights.items() if key.startswith(prefix)}
         env = env | {nodes[start]: hidden}
         for node in nodes:
-            if node.name in self.targets and id(self._tensor(node)) in own:
-                env[node] = self._weight(self.tensors[f"{name}.{own[id(self._tensor(node))]}"])
-        states = {
-            f"{twin.cache_layers[slot.layer]}.{slot.name}": pair
-            for slot, pair in self.state_nodes.items()
+            if (weight := self._weight_of(node)) and weight in paths:
+                env[node] = self._initializer(weights[f"{name}.{paths[weight]}"])
+        own_slots = {  # by the template's
+            slot: replace(slot, layer=twin.cache_layers[slot.layer])
+            for slot in self.trace.signature.slots
             if slot.layer in twin.cache_layers
         }
-        for key, (past, _) in states.items():
+        for slot, own in own_slots.items():
+            past = self.inputs[slot.past]
             copies = [user for user in past.users if user.target is torch.ops.aten.clone.default]
-            env |= dict.fromkeys([past, *copies], self.graph.past[key])
+            env |= dict.fromkeys([past, *copies], self.graph.inputs[own.past])
         # A size that depends on data, such as the count of `nonzero`, is another in each layer.
         counts = self._data_sizes(nodes[start:end]) - self._data_sizes(nodes[:start])
         self.sizes.renamed = {count: sympy.Symbol(f"{count} of {name}", **count.assumptions0) for count in counts}
         self._walk(nodes[start + 1 : end + 1], env)
         self.sizes.renamed = {}
-        self.present |= {key: env[present] for key, (_, present) in states.items()}
+        self.results |= {own.present: env[self.outputs[slot.present]] for slot, own in own_slots.items()}
         return env[nodes[end]]
 
 

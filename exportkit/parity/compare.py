@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from exportkit.contract.spec import DecoderSpec, Slot
+from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
+from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.state import Slot
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 
 
@@ -60,12 +62,12 @@ def at(values: Tensor, chosen: Tensor) -> Tensor:
     return values[chosen] if values.shape[:2] == chosen.shape else values
 
 
-def slimmed(output: Output, feed: Feed, only_new: bool = False) -> Output:
+def slimmed(output: Output, feed: Feed, spec: DecoderSpec, only_new: bool) -> Output:
     """What is worth keeping of a reference step. With `only_new`, that is only its own tokens' keys and values."""
-    state = {
-        key: each[:, :, -feed.tokens.shape[1] :].clone() if only_new and key.endswith((".key", ".value")) else each
-        for key, each in output.memory.state.items()
-    }
+    state = dict(output.memory.state)
+    for slot in spec.slots:
+        if only_new and slot.role.is_attention and slot.key in state:
+            state[slot.key] = slot.layout.newest(state[slot.key], feed.tokens.shape[1]).clone()
     chosen = watched(feed)
     hidden = None if output.hidden is None else at(output.hidden, chosen)
     activations = [at(each, chosen) for each in output.activations]
@@ -75,17 +77,16 @@ def slimmed(output: Output, feed: Feed, only_new: bool = False) -> Output:
 def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
     if actual is None or actual.ndim != expected.ndim:
         return INCOMPARABLE
-    if slot.name not in ("key", "value"):
-        if slot.name.startswith("conv_state") and actual.shape[-1] == expected.shape[-1] - 1:
-            expected = expected[..., 1:]  # other tools leave out the oldest column, which no step reads
-        return difference(actual, expected)
+    if not slot.role.is_attention:
+        left_out = expected.shape[-1] - actual.shape[-1]
+        return difference(actual, expected[..., left_out:] if left_out == slot.role.unread_columns else expected)
     length, total = expected.shape[2], mask.shape[1]  # eager's sliding layers keep only the window
     if not length <= actual.shape[2] <= total or len(actual) != len(mask):
         return INCOMPARABLE
-    kept = mask[:, total - length :] != 0
+    actual, kept = slot.layout.newest(actual, length), mask[:, total - length :] != 0
     if kept.all():
-        return difference(actual[:, :, -length:], expected)
-    return difference(actual[:, :, -length:].transpose(1, 2)[kept], expected.transpose(1, 2)[kept])
+        return difference(actual, expected)
+    return difference(actual.transpose(1, 2)[kept], expected.transpose(1, 2)[kept])
 
 
 def differences(
@@ -100,8 +101,8 @@ def differences(
     chosen = watched(feed)
     if expected.hidden is not None:
         hidden = actual.hidden
-        found["last_hidden_state"] = INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
-    found["logits"] = difference(*_logits(actual, expected, chosen, last_only))
+        found[LAST_HIDDEN_STATE] = INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
+    found[LOGITS] = difference(*_logits(actual, expected, chosen, last_only))
     return found
 
 

@@ -14,6 +14,7 @@ import torch
 from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.spec import ROPE_SWITCH
+from exportkit.contract.state import role_of
 from exportkit.loading.live import eager_copy
 from exportkit.patching.engine import unpatched
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
@@ -68,7 +69,7 @@ class EagerRunner:
     def remembering(self) -> Iterator[None]:
         """Meanwhile, a past that comes as flat tensors is kept whole, in sliding layers too."""
         found = self.found
-        self.found = replace(found, layout=found.layout.remembering())
+        self.found = replace(found, cache=found.cache.remembering())
         try:
             yield
         finally:
@@ -86,7 +87,7 @@ class EagerRunner:
                 key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=_is_overwritten(key))
                 for key, tensor in past.state.items()
             }
-            cache = self.found.layout.fill(state, feed.past, forget=True)
+            cache = self.found.cache.fill(state, feed.past, forget=True)
         output, activations = self._forward(feed, cache, use_cache=True)
         cache = returned_cache(output)
         state = {key: each.clone() if _is_overwritten(key) else each for key, each in state_of(cache).items()}
@@ -123,7 +124,7 @@ class EagerRunner:
 
 def _is_overwritten(key: str) -> bool:
     """Whether the next step may change this state in place."""
-    return not key.endswith((".key", ".value"))
+    return not role_of(key).is_attention
 
 
 def _last_hidden(output: Any) -> Tensor | None:

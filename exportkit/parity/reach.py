@@ -22,10 +22,10 @@ def _layers(spec: DecoderSpec) -> int:
 
 
 def _memory(spec: DecoderSpec, batch: int, total: int, tiled: bool) -> int:
-    cache = sum(math.prod(slot.sized(batch, total)) for slot in spec.slots)
+    cache = sum(math.prod(slot.layout.sized(batch, total)) for slot in spec.slots)
     if tiled:
         return _FLOAT * _TILED_CACHES * cache
-    scores = spec.attention_heads * total if any(slot.axis for slot in spec.slots) else 0
+    scores = spec.attention_heads * total if spec.growing else 0
     by_token = _SCORES * scores + 2 * spec.vocab_size + _layers(spec) * spec.embedding_size
     return _FLOAT * (_REAL_CACHES * cache + batch * total * by_token)
 

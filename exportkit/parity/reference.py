@@ -111,7 +111,8 @@ def _played(eager: EagerRunner, scenario: Scenario, reference: Reference) -> Non
     if scenario.tiled:
         reference.short = next(play(eager, _shortened(scenario.tiled, ()))).memory.state
     outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
-    reference.outputs = [slimmed(next(outputs), step.feed, bool(scenario.tiled)) for step in scenario.steps]
+    spec, only_new = eager.found.spec, scenario.tiled is not None
+    reference.outputs = [slimmed(next(outputs), step.feed, spec, only_new) for step in scenario.steps]
     del outputs
     turns = zip(scenario.steps, reference.outputs, strict=True)
     if broken := next((step for step, output in turns if not _is_finite(output)), None):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from exportkit.contract.options import CheckOptions
-from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.spec import SCAN_CHUNK, DecoderSpec
 from exportkit.errors import InputError
 from exportkit.parity.reach import QUICK_REACH, is_cheap, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
@@ -143,7 +143,7 @@ class _Planner:
         def at_once(tiled: bool) -> Plan:
             return [["1" * (size - 2)], ["1" * 5]] if tiled else [["1" * (size + 3)], *_decode(1)]
 
-        by_past = name != "scan-chunk"  # which counts the tokens of one call, so no past leads up to it
+        by_past = name != SCAN_CHUNK  # which counts the tokens of one call, so no past leads up to it
         for each, plan in ((name, decoding), (f"{name}-prompt", at_once)):
             if size <= QUICK_REACH:
                 real = self.made(each, plan(False))

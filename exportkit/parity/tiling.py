@@ -16,7 +16,7 @@ from __future__ import annotations
 import torch
 
 from exportkit.cache.walk import State
-from exportkit.contract.spec import Slot
+from exportkit.contract.state import KEY, VALUE, Slot, state_key
 from exportkit.runtime.runner import Tensor
 
 PERIOD = 8  # tokens in the short cache
@@ -36,18 +36,18 @@ def tiled(short: State, slots: tuple[Slot, ...], length: int, amplify: bool) -> 
     """The state after `length` tokens, the same on every call. States of a fixed size stay as they are."""
     generator, state = torch.Generator().manual_seed(0), {}
     for slot in slots:
-        held = short[slot.key]
-        if slot.axis is None:
+        held, axis = short[slot.key], slot.layout.sequence_axis
+        if axis is None:
             state[slot.key] = held.clone()
             continue
-        period = held.shape[slot.axis]  # a sliding layer may hold fewer
+        period = held.shape[axis]  # a sliding layer may hold fewer
         places = torch.arange(1, length + 1) % period  # the first token comes last, away from a window's edge
-        tensor = state[slot.key] = held.index_select(slot.axis, places)
-        if slot.name == "value":
+        tensor = state[slot.key] = held.index_select(axis, places)
+        if slot.role is VALUE:
             # Latent attention keeps a part of its keys under this name, which shows in its other width.
-            is_value = short[f"{slot.layer}.key"].shape == held.shape
+            is_value = short[state_key(slot.layer, KEY.name)].shape == held.shape
             most = max(_LARGEST_VALUE / float(held.abs().max().clamp(min=1)), 1)
             tensor *= _gains(places, period, amplify and is_value, generator).clamp(-most, most)
-        elif slot.name != "key" and tensor.is_floating_point():
+        elif slot.role is not KEY and tensor.is_floating_point():
             tensor *= 1 + torch.randn(tensor.shape, generator=generator)  # an indexer's top-k is undefined among equals
     return state

@@ -10,6 +10,7 @@ from exportkit import progress
 from exportkit.cache.walk import with_history
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.report import Divergence, ScenarioResult
+from exportkit.contract.signature import LOGITS
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
@@ -22,7 +23,9 @@ from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.runner import Memory, Output, Runner
 from exportkit.system.threads import torch_threads
 
-Plan = Callable[[DecoderSpec, int], list[Scenario]]  # the scenarios for a model, and for one draw of their tokens
+ScenarioMaker = Callable[
+    [DecoderSpec, int], list[Scenario]
+]  # the scenarios for a model, and for one draw of their tokens
 _DRAWS = 3
 
 
@@ -64,7 +67,7 @@ class _Case:
     def _note(self, index: int, label: str, output: Output, runner: Runner) -> None:
         feed, expected = self.scenario.steps[index].feed, self.reference.outputs[index]
         found = differences(output, expected, feed, self.spec, runner.last_only)
-        by_row = len(feed.mask) > 1 and found["logits"].error > self.tolerance.quiet
+        by_row = len(feed.mask) > 1 and found[LOGITS].error > self.tolerance.quiet
         rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
         self.evidence.steps.append(Compared(label, found, rows))
 
@@ -100,7 +103,7 @@ class _Case:
             self.reference.excuse = tiled_disagreement(eager, self.scenario, self.reference, count)
 
     def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
-        axes = {slot.key: slot.axis for slot in self.spec.slots}
+        axes = {slot.key: slot.layout.sequence_axis for slot in self.spec.slots}
         for index, memory in caches.items():
             if self.evidence.raised or self.evidence.error > self.tolerance.limit:
                 return
@@ -155,11 +158,15 @@ def _stopping(scenario: Scenario) -> Iterator[None]:
         ) from error
 
 
-def _played(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan, draw: int) -> list[_Case]:
+def _played(
+    open_eager: Callable[[], EagerRunner], subject: Subject, make_scenarios: ScenarioMaker, draw: int
+) -> list[_Case]:
     progress.step("Running the eager model")
     eager = open_eager()
     spec = eager.found.spec
-    scenarios = [without_tiling(each, spec) if eager.found.cache_failure else each for each in plan(spec, draw)]
+    scenarios = [
+        without_tiling(each, spec) if eager.found.cache_failure else each for each in make_scenarios(spec, draw)
+    ]
     cases = []
     for scenario in scenarios:
         with _stopping(scenario):
@@ -185,19 +192,21 @@ def _played(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan,
     return cases
 
 
-def among(plan: Plan, names: Container[str]) -> Plan:
-    return lambda spec, draw: [scenario for scenario in plan(spec, draw) if scenario.name in names]
+def among(make_scenarios: ScenarioMaker, names: Container[str]) -> ScenarioMaker:
+    return lambda spec, draw: [scenario for scenario in make_scenarios(spec, draw) if scenario.name in names]
 
 
-def run_scenarios(open_eager: Callable[[], EagerRunner], subject: Subject, plan: Plan) -> list[ScenarioResult]:
+def run_scenarios(
+    open_eager: Callable[[], EagerRunner], subject: Subject, make_scenarios: ScenarioMaker
+) -> list[ScenarioResult]:
     """A scenario whose tokens turn out too sensitive to rounding is played again with others."""
     cases: dict[str, _Case] = {}
     for draw in range(_DRAWS):
-        cases |= {case.scenario.name: case for case in _played(open_eager, subject, plan, draw)}
+        cases |= {case.scenario.name: case for case in _played(open_eager, subject, make_scenarios, draw)}
         again = {name for name, case in cases.items() if case.evidence.too_sensitive(subject.tolerance)}
         if not again:
             break
-        plan = among(plan, again)
+        make_scenarios = among(make_scenarios, again)
     results = [case.result() for case in cases.values()]
     if subject.open_inside and any(result.divergence for result in results):
         progress.step("Looking for the layer at fault")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from exportkit.contract.report import Divergence, ScenarioResult, StepErrors
+from exportkit.contract.signature import LOGITS
 from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.compare import Difference, Tolerance
 
@@ -57,8 +58,8 @@ def judged(name: str, evidence: Evidence, spec: DecoderSpec, tolerance: Toleranc
         return ScenarioResult(name, "failed" if evidence.raised else "passed", evidence.raised or noise, steps)
     step, tensor = unexplained
     layer = next((slot.layer for slot in spec.slots if slot.present == tensor), None)
-    logits, reasons = step.differences["logits"], []
-    if tensor != "logits" and logits.error > tolerance.quiet:
+    logits, reasons = step.differences[LOGITS], []
+    if tensor != LOGITS and logits.error > tolerance.quiet:
         reasons.append(f"the logits are then off by {logits.absolute:.3g}")
     if step.wrong_rows:
         reasons.append(f"wrong rows: {', '.join(map(str, step.wrong_rows))}")

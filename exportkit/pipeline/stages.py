@@ -1,53 +1,154 @@
-"""Rebuild the stages of an export, so that a failed check can say which one went wrong."""
+"""The stages of an export, in order. The build runs them, blame tries them one by one, and the zoo shares a trace."""
 
 from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from exportkit import progress, targets
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.report import Report
+from exportkit.errors import ParityError
 from exportkit.loading.source import Source
-from exportkit.parity.sessions import for_checking
-from exportkit.pipeline.build import build
-from exportkit.runtime.flat import FlatRunner
-from exportkit.runtime.folder import open_folder
-from exportkit.runtime.runner import Runner
-from exportkit.tasks.flat import FlatDecoder
+from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.loading.weights import Skeleton
+from exportkit.lowering.passes.order import run_passes, structure_passes
+from exportkit.lowering.tensors import weight_of
+from exportkit.lowering.translate import translate
+from exportkit.parity.compare import TOLERANCE
+from exportkit.parity.quality import Expected, score
+from exportkit.pipeline.products import Job, Lowered, Probed, Product, Traced
+from exportkit.precision.half import choose_half
+from exportkit.precision.products import respell_products
+from exportkit.precision.quantizer import Quantizer
+from exportkit.precision.streaming import Streaming
+from exportkit.tasks import texts
 from exportkit.tasks.probe import probe
-from exportkit.tracing.program import trace_in_full
-from exportkit.tracing.pt2 import deployable
+from exportkit.tracing.program import trace_for_onnx, trace_in_full
+
+Given = TypeVar("Given", bound=Source | Product)
+Made = TypeVar("Made", bound=Product)
+
+_MARGIN = 0.9  # each attempt at a KL budget aims this far below it
 
 
-def earlier_stages(source: Source, options: GraphOptions, scratch: Path) -> tuple[dict[str, Callable[[], Runner]], str]:
-    """How to rebuild each stage before the last, and the name of the last."""
+@dataclass(frozen=True)
+class Stage(Generic[Given, Made]):
+    name: str  # as a report gives it
+    run: Callable[[Job, Given], Made]
+    applies: Callable[[GraphOptions], bool] = lambda options: True
+    # The options of an export that has no later step in it, and whose product can be run after this stage.
+    alone: Callable[[GraphOptions], GraphOptions] = lambda options: options
 
-    plain = GraphOptions(
-        logits=options.logits, inputs_embeds=options.inputs_embeds, hidden_states=options.hidden_states
-    )
 
-    def in_torch(traced: bool) -> Runner:
-        model = source.whole()
-        found = probe(model)
-        module: Any = FlatDecoder._shaped(model, plain, found)
-        if traced:
-            module = deployable(trace_in_full(model, found, plain)).module()
-        return FlatRunner(module, found.spec, plain, model.get_input_embeddings() if plain.inputs_embeds else None)
+def _probe(job: Job, source: Source) -> Probed:
+    progress.step("Probing the model")
+    skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.whole())
+    return Probed(skeleton, probe(skeleton.model))
 
-    def in_onnx(target: Any) -> Runner:
-        folder = Path(tempfile.mkdtemp(dir=scratch))  # a stage is opened again for each draw of the tokens
-        manifest = build(source, replace(plain, target=target), folder)
-        return open_folder(folder, manifest, for_checking(source.parameter_count))
 
-    stages: dict[str, Any] = {"patched eager": partial(in_torch, False), "traced program": partial(in_torch, True)}
-    if options.format == "onnx":
-        stages["standard ONNX"] = partial(in_onnx, "portable")
-        if options.target != "portable":
-            stages["fused ONNX"] = partial(in_onnx, options.target)
-        if options.quantize or options.dtype != "fp32":
-            stages["quantized" if options.quantize else options.dtype] = None
-    last, _ = stages.popitem()
-    return stages, last
+def _trace(job: Job, probed: Probed) -> Traced:
+    progress.step("Tracing")
+    trace = trace_for_onnx if job.options.format == "onnx" else trace_in_full
+    return Traced(probed.skeleton, trace(probed.skeleton.model, probed.probe, job.options))
+
+
+def _lower_for_target(job: Job, lowered: Lowered) -> Lowered:
+    run_passes(lowered.graph, structure_passes(job.options.runs_on))
+    return lowered
+
+
+def _translate(job: Job, traced: Traced) -> Lowered:
+    """For a target without kernels, this is all the lowering that there is."""
+    progress.step("Lowering to ONNX")
+    graph = translate(traced.trace, traced.skeleton, job.options)
+    lowered = Lowered(traced, graph, used=set(map(weight_of, graph.weights())))
+    return _lower_for_target(job, lowered) if job.options.runs_on.is_standard else lowered
+
+
+def _halve(job: Job, lowered: Lowered) -> Lowered:
+    run_passes(lowered.graph, [respell_products])
+    progress.step("Measuring the range of the activations")
+    ids = texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec)
+    lowered.store(job, [choose_half(lowered.graph, lowered.traced.skeleton, ids)])
+    return lowered
+
+
+def _quantize(job: Job, lowered: Lowered) -> Lowered:
+    tokenizer, spec = load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec
+    skeleton = lowered.traced.skeleton
+    run_passes(lowered.graph, [respell_products])
+    with tempfile.TemporaryDirectory(dir=job.folder.parent) as scratch:
+        quantizer = Quantizer(lowered.graph, skeleton, lambda: texts.calibration(tokenizer, spec), Path(scratch))
+        lowered.store(job, [quantizer.apply_to(lowered.graph)])
+        if job.options.max_kl is None:
+            return lowered
+        label, ids = texts.held_out(tokenizer, spec, stepwise=job.options.logits == "last")
+        logits = Streaming(skeleton).run(ids)["logits"][0]
+        expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
+        return _within_budget(job, lowered, quantizer, expected, job.options.max_kl)
+
+
+def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, expected: Expected, budget: float) -> Lowered:
+    """Give matrices more bits, and write the graph anew, until its KL is low enough."""
+    while True:
+        quality, allocation = score(lowered.runner(job), expected), str(quantizer.allocation)
+        progress.step(f"KL {quality.kl:.4g} with {allocation}")
+        if quality.kl <= budget:
+            return lowered
+        if not quantizer.allocation.lower_kl(_MARGIN * budget / quality.kl):
+            raise ParityError(
+                f"The KL is still {quality.kl:.3g} with {allocation}, over the budget of {budget}. "
+                "Nothing was published. Raise --max-kl, or drop --quantize.",
+                Report("", job.source.name, *TOLERANCE["fp32"], quality=quality, max_kl=budget),
+            )
+        lowered = FUSED.run(job, STANDARD.run(job, lowered.traced))
+        run_passes(lowered.graph, [respell_products])
+        lowered.store(job, [quantizer.apply_to(lowered.graph)])
+
+
+def _in_fp32(options: GraphOptions) -> GraphOptions:
+    return replace(options, dtype="fp32", quantize=None, max_kl=None)
+
+
+def _in_torch(options: GraphOptions) -> GraphOptions:
+    return replace(_in_fp32(options), format="pt2", target=targets.DEFAULT)
+
+
+def _in_standard_onnx(options: GraphOptions) -> GraphOptions:
+    return replace(_in_fp32(options), target=targets.STANDARD)
+
+
+def _is_onnx(options: GraphOptions) -> bool:
+    return options.format == "onnx"
+
+
+PATCHED = Stage("patched eager", _probe, alone=_in_torch)
+TRACED = Stage("traced program", _trace, alone=_in_torch)
+STANDARD = Stage("standard ONNX", _translate, _is_onnx, _in_standard_onnx)
+FUSED = Stage(
+    "fused ONNX", _lower_for_target, lambda options: _is_onnx(options) and not options.runs_on.is_standard, _in_fp32
+)
+HALF = Stage("fp16", _halve, lambda options: options.dtype == "fp16")
+QUANTIZED = Stage("quantized", _quantize, lambda options: options.quantize is not None)
+
+AnyStage = Stage[Any, Any]
+STAGES: tuple[AnyStage, ...] = (PATCHED, TRACED, STANDARD, FUSED, HALF, QUANTIZED)
+
+
+def stages_for(options: GraphOptions) -> list[AnyStage]:
+    return [stage for stage in STAGES if stage.applies(options)]
+
+
+def run_stages(job: Job, until: AnyStage | None = None, traced: Traced | None = None) -> Product:
+    """The product of the last stage, or of `until`. With `traced`, the stages up to that one are done."""
+    stages = stages_for(job.options)
+    first = stages.index(TRACED) + 1 if traced else 0
+    last = stages.index(until) + 1 if until else len(stages)
+    product: Any = traced or job.source
+    for stage in stages[first:last]:
+        product = stage.run(job, product)
+    return product

@@ -4,44 +4,51 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-FULL = 32
+from exportkit.loading.weights import Storage, Weight
+
 EIGHT_BIT_SHARE = 0.1  # of an int4 model's matrix weights, raised to 8 bits before any budget is looked at
-_MOST_IN_FULL = 0.5  # beyond this share the result would hardly be quantized
+_MOST_IN_FP32 = 0.5  # beyond this share the result would hardly be quantized
 
 
 @dataclass
 class Allocation:
-    """Keyed by a weight's id."""
+    storage: dict[Weight, Storage]
+    costs: dict[Weight, dict[Storage, float]]  # the expected KL of each storage, for the matrices that may be raised
 
-    bits: dict[int, int]
-    sizes: dict[int, int]
-    costs: dict[int, dict[int, float]]  # expected KL by bits, for the matrices that may be raised
+    def share(self, storage: Storage) -> float:
+        total = sum(weight.size for weight in self.storage)
+        return sum(weight.size for weight in self.storage if self.storage[weight] is storage) / max(total, 1)
 
-    def share(self, bits: int) -> float:
-        return sum(self.sizes[key] for key in self.bits if self.bits[key] == bits) / max(sum(self.sizes.values()), 1)
+    def __str__(self) -> str:
+        return ", ".join(f"{self.share(each):.0%} in {each.value} bits" for each in Storage if self.share(each))
 
     def expected_kl(self) -> float:
-        return sum(costs.get(self.bits[key], 0.0) for key, costs in self.costs.items())
+        return sum(costs.get(self.storage[weight], 0.0) for weight, costs in self.costs.items())
 
-    def _raise_best(self, steps: dict[int, int]) -> bool:
-        def gain(key: int) -> float:
-            now, costs = self.bits[key], self.costs[key]
-            return (costs[now] - costs.get(steps[now], 0.0)) / (self.sizes[key] * (steps[now] - now))
+    def _raise_best(self, wider: dict[Storage, Storage]) -> bool:
+        """Give one matrix its `wider` storage. False if none has one."""
 
-        best = max((key for key in self.costs if self.bits[key] in steps), key=gain, default=None)
+        def gain(weight: Weight) -> float:
+            now, costs = self.storage[weight], self.costs[weight]
+            return (costs[now] - costs.get(wider[now], 0.0)) / (weight.size * (wider[now] - now))
+
+        best = max((weight for weight in self.costs if self.storage[weight] in wider), key=gain, default=None)
         if best is not None:
-            self.bits[best] = steps[self.bits[best]]
+            self.storage[best] = wider[self.storage[best]]
         return best is not None
 
     def raise_most_sensitive(self) -> None:
-        target = self.share(8) + EIGHT_BIT_SHARE * self.share(4)
-        while self.share(8) < target and self._raise_best({4: 8}):
+        goal = self.share(Storage.INT8) + EIGHT_BIT_SHARE * self.share(Storage.INT4)
+        while self.share(Storage.INT8) < goal and self._raise_best({Storage.INT4: Storage.INT8}):
             pass
 
     def lower_kl(self, factor: float) -> bool:
         """Raise matrices until the expected KL has shrunk by `factor`. False if none could be raised."""
-        target, before = self.expected_kl() * factor, dict(self.bits)
-        while self.expected_kl() > target:
-            if not self._raise_best({4: 8} | ({8: FULL} if self.share(FULL) < _MOST_IN_FULL else {})):
+        goal, before = self.expected_kl() * factor, dict(self.storage)
+        while self.expected_kl() > goal:
+            wider = {Storage.INT4: Storage.INT8}
+            if self.share(Storage.FP32) < _MOST_IN_FP32:
+                wider[Storage.INT8] = Storage.FP32
+            if not self._raise_best(wider):
                 break
-        return self.bits != before
+        return self.storage != before

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from exportkit.contract.signature import ATTENTION_MASK
 from exportkit.lowering.emitter import BOOL, FLOAT, RESHAPES, Emitter, Value, constant, dims
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -32,7 +33,7 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 def _levels(value: Value) -> set[float] | None:
     """Every number that a value can hold, at any size, if they are few and follow from its operators."""
     node, array = value.producer(), constant(value)
-    if value.dtype == BOOL or value.name == "attention_mask":
+    if value.dtype == BOOL or value.name == ATTENTION_MASK:
         return {0.0, 1.0}
     if array is not None:
         found = set(map(float, np.unique(array)))

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from exportkit import progress
-from exportkit.loading.weights import Skeleton
+from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
 from exportkit.precision.blocks import Blocks, compensation, restored, to_4_bits, to_8_bits
-from exportkit.precision.streaming import Matrix, Streaming, Tensor
+from exportkit.precision.streaming import Streaming, Tensor, chunks_of
 
 _COLUMNS = 2048  # inputs whose correlations are kept together; this bounds the memory
 _PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
@@ -26,21 +26,21 @@ class _Done(Exception):
 
 
 class Calibration:
-    """By a weight's id: the KL that 4 and 8 bits are expected to cost, and the 4-bit blocks, kept on disk."""
+    """For each weight: the KL that 4 and 8 bits are expected to cost, and the 4-bit blocks, kept on disk."""
 
     def __init__(self, skeleton: Skeleton, scratch: Path) -> None:
         self._skeleton, self._scratch = skeleton, scratch
-        self._by_token: dict[int, list[Tensor]] = defaultdict(list)
-        self._by_output: dict[int, Tensor] = {}
-        self._parts: dict[int, int] = {}
-        self.costs: dict[int, dict[int, float]] = {}
+        self._by_token: dict[Weight, list[Tensor]] = defaultdict(list)
+        self._by_output: dict[Weight, Tensor] = {}
+        self._block_files: dict[Weight, list[Path]] = defaultdict(list)
+        self.costs: dict[Weight, dict[Storage, float]] = {}
 
     @torch.enable_grad()
-    def run(self, ids: Tensor, measured: set[int], four_bits: set[int]) -> None:
+    def run(self, ids: Tensor, measured: set[Weight], four_bits: set[Weight]) -> None:
         """Measure the matrices in `measured`, and round those in `four_bits`."""
 
         def on_gradient(matrix: Matrix, gradient: Tensor) -> None:
-            if id(matrix.tensor) in measured:
+            if matrix.weight in measured:
                 self._note(matrix, gradient)
 
         model = self._skeleton.model
@@ -54,43 +54,43 @@ class Calibration:
             # labels drawn from the model itself make the squared gradient an estimate of the KL's curvature
             labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
             torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-        head = getattr(model.get_output_embeddings(), "weight", None)  # type: ignore[operator]
+        head = getattr(model.get_output_embeddings(), "weight", None)
 
         def on_input(matrix: Matrix, x: Tensor) -> None:
-            if id(matrix.tensor) in measured and id(matrix.tensor) not in self.costs and x.numel():
-                self._round(matrix, x.reshape(-1, x.shape[-1]), id(matrix.tensor) in four_bits)
+            if matrix.weight in measured and matrix.weight not in self.costs and x.numel():
+                self._round(matrix, x.reshape(-1, x.shape[-1]), matrix.weight in four_bits)
                 if len(self.costs) % 25 == 1:
                     progress.step(f"Rounding matrix {len(self.costs)} of {len(measured)}")
-            if matrix.tensor is head:
+            if matrix.weight.handle is head:
                 raise _Done
 
         with suppress(_Done):
             Streaming(self._skeleton, on_input=on_input).run(ids)
 
     def _note(self, matrix: Matrix, gradient: Tensor) -> None:
-        squares, key = gradient.reshape(-1, gradient.shape[-1]).square(), id(matrix.tensor)
-        self._by_token[key].append(squares.sum(1))
-        self._by_output[key] = self._by_output.get(key, 0) + squares.sum(0)
+        squares, weight = gradient.reshape(-1, gradient.shape[-1]).square(), matrix.weight
+        self._by_token[weight].append(squares.sum(1))
+        self._by_output[weight] = self._by_output.get(weight, 0) + squares.sum(0)
 
     def _round(self, matrix: Matrix, x: Tensor, to_four: bool) -> None:
-        key = id(matrix.tensor)
-        by_token = torch.cat(self._by_token.get(key) or [torch.ones(1)])
+        weight = matrix.weight
+        by_token = torch.cat(self._by_token.get(weight) or [torch.ones(1)])
         by_token = by_token if len(by_token) == len(x) else by_token.mean().expand(len(x))  # it ran more than once
-        by_output = self._by_output.get(key, torch.ones(matrix.shape[0]))
+        by_output = self._by_output.get(weight, torch.ones(matrix.shape[0]))
         by_output = by_output / by_output.sum().clamp(min=1e-30)
         moments = [(part * by_token[:, None]).T @ part / len(x) for part in x.split(_COLUMNS, dim=1)]
         spreads = [compensation(each) for each in moments] if to_four else []
-        costs = self.costs[key] = dict.fromkeys((4, 8) if to_four else (8,), 0.0)
-        for index, (rows, weights) in enumerate(matrix.chunks()):
-            for bits in costs:
-                blocks = to_4_bits(weights, spreads) if bits == 4 else to_8_bits(weights)
-                errors = (restored(blocks, weights.shape[1]) - weights).split(_COLUMNS, dim=1)
+        costs = self.costs[weight] = dict.fromkeys((Storage.INT4, Storage.INT8) if to_four else (Storage.INT8,), 0.0)
+        for rows, values in chunks_of(matrix):
+            for storage in costs:
+                blocks = to_4_bits(values, spreads) if storage is Storage.INT4 else to_8_bits(values)
+                errors = (restored(blocks, values.shape[1]) - values).split(_COLUMNS, dim=1)
                 by_row = sum(((error @ each) * error).sum(1) for error, each in zip(errors, moments, strict=True))
-                costs[bits] += float(by_output[rows] @ by_row) / 2
-                if bits == 4:
-                    torch.save(tuple(blocks), self._scratch / f"{key}.{index}")
-                    self._parts[key] = index + 1
+                costs[storage] += float(by_output[rows] @ by_row) / 2
+                if storage is Storage.INT4:
+                    path = self._scratch / f"{len(self.costs)}.{rows.start}"
+                    torch.save(tuple(blocks), path)
+                    self._block_files[weight].append(path)
 
-    def four_bit_blocks(self, tensor: Tensor) -> list[Blocks]:
-        paths = (self._scratch / f"{id(tensor)}.{index}" for index in range(self._parts[id(tensor)]))
-        return [Blocks(*torch.load(path, weights_only=True)) for path in paths]
+    def four_bit_blocks(self, weight: Weight) -> list[Blocks]:
+        return [Blocks(*torch.load(path, weights_only=True)) for path in self._block_files[weight]]

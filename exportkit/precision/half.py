@@ -2,69 +2,97 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
-from exportkit.loading.weights import Skeleton
-from exportkit.lowering.emitter import FLOAT, HALF, Emitter, Value, dims, made_by, typed
+from exportkit.contract.state import role_of
+from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
+from exportkit.lowering.emitter import FLOAT, HALF, Emitter, Value, made_by, operands, typed
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.tensors import StreamedTensor
+from exportkit.lowering.nodes import Linear
+from exportkit.lowering.rules import Pass
+from exportkit.lowering.tensors import add_weight, weight_of
 from exportkit.precision.bias import only_masks, within_half
-from exportkit.precision.streaming import Matrix, Streaming, Tensor
-from exportkit.precision.tables import compressible, replace_lookups
+from exportkit.precision.streaming import Streaming, Tensor, chunks_of
+from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept, replace_lookups
+from exportkit.targets import group_query_attention as gqa
 
 LIMIT = float(np.finfo(np.float16).max) / 8  # other text may reach further than calibration did
-CACHE = 0  # the key of the cache's range, among the ids of weights
 _ROWS = 2  # of calibration text at once, and four times that in all
 _CARRIERS = ("Split", "Reshape", "Transpose")
-_BIAS, _SINK = 10, 11  # among the inputs of GroupQueryAttention
 
 
-def measure_ranges(skeleton: Skeleton, ids: Tensor) -> dict[int, float]:
-    """By a weight's id: the largest value into or out of its product, in fp32."""
-    ranges: dict[int, float] = defaultdict(float)
+@dataclass
+class _Ranges:
+    """The largest values that calibration saw, in fp32."""
 
-    def note(matrix: Matrix | None, values: Tensor) -> None:
-        key = CACHE if matrix is None else id(matrix.tensor)
-        ranges[key] = max(ranges[key], float(values.abs().max()) if values.numel() else 0.0)
+    products: dict[Weight, float] = field(default_factory=dict)  # into or out of each weight's product
+    cache: float | None = None
 
+    def note_product(self, matrix: Matrix, values: Tensor) -> None:
+        self.products[matrix.weight] = max(self.products.get(matrix.weight, 0.0), _largest(values))
+
+    @property
+    def of_attention(self) -> float:
+        """Where no cache could be measured, the projections bound it."""
+        return max(self.products.values(), default=0.0) if self.cache is None else self.cache
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if values.numel() else 0.0
+
+
+def _measured(skeleton: Skeleton, ids: Tensor) -> _Ranges:
+    ranges = _Ranges()
+    watching = partial(Streaming, skeleton, on_input=ranges.note_product, on_output=ranges.note_product)
     for batch in ids[: 4 * _ROWS].split(_ROWS):
         try:
-            output = Streaming(skeleton, on_input=note, on_output=note).run(batch, use_cache=True)
-        except AttributeError:  # custom code whose cache methods are gone: its projections bound its cache
-            output = Streaming(skeleton, on_input=note, on_output=note).run(batch)
+            output = watching().run(batch, use_cache=True)
+        except AttributeError:  # custom code whose cache methods are gone
+            output = watching().run(batch)
         for key, state in state_of(returned_cache(output)).items():
-            if key.endswith((".key", ".value")):
-                note(None, state)
-    return dict(ranges)
+            if role_of(key).is_attention:
+                ranges.cache = max(ranges.cache or 0.0, _largest(state))
+    return ranges
 
 
-def choose_half(graph: Graph, ranges: dict[int, float]) -> None:
-    """Mark the weights that fp16 can hold, with all that passes through them."""
-    for weight in compressible(graph):
-        tensor = weight.meta["tensor"]
-        largest = max(float(part.abs().max()) for _, part in Matrix(graph.skeleton, tensor).chunks())
-        reach = max(largest, ranges.get(id(tensor), 0.0 if weight.meta["is_table"] else torch.inf))
+def choose_half(graph: Graph, skeleton: Skeleton, ids: Tensor) -> Pass:
+    """Choose the weights that fp16 can hold, with all that passes through them on these tokens.
+
+    Returns the pass that stores them so.
+    """
+    ranges, unseen = _measured(skeleton, ids), []
+    for each in compressible(graph):
+        if each.weight not in ranges.products and not each.is_table:
+            unseen.append(each.weight)
+            continue
+        largest = max(_largest(part) for _, part in chunks_of(Matrix(each.weight)))
+        reach = max(largest, ranges.products.get(each.weight, 0.0))
         if reach <= LIMIT:
-            weight.meta["storage"] = 16
-        elif id(tensor) in ranges:
-            graph.facts.notes.append(f"{weight.name} stays in fp32: its values reach {reach:.3g}, near fp16's limit.")
+            graph.storage[each.weight] = Storage.FP16
+        elif each.weight in ranges.products:
+            graph.note(f"{each.weight.name} stays in fp32: its values reach {reach:.3g}, near fp16's limit.")
+    note_incompressible(graph)
+    note_kept(graph, unseen, "fp32", UNSEEN)
+    return partial(_halve, ranges=ranges)
+
+
+def _before_widening(value: Value) -> Value | None:
+    """The fp16 value that this is a cast of."""
+    cast = made_by(value, "Cast")
+    return cast.inputs[0] if cast and cast.inputs[0].dtype == HALF else None
 
 
 def _to_half(g: Emitter, value: Value) -> Value:
-    """Looks back through a cast from fp16."""
-    widened = made_by(value, "Cast")
-    return widened.inputs[0] if widened and widened.inputs[0].dtype == HALF else g.cast(value, HALF)
+    return _before_widening(value) or g.cast(value, HALF)
 
 
-def _run_in_half(graph: Graph, node: Any) -> None:
+def _run_in_half(graph: Graph, node: ir.Node) -> None:
     """Give a node fp16 inputs, and widen its outputs for their readers."""
     g = graph.g
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
@@ -74,12 +102,10 @@ def _run_in_half(graph: Graph, node: Any) -> None:
         graph.replace(old, g.cast(typed(new, HALF, old.meta.get("dims")), FLOAT))
 
 
-def _halved(graph: Graph, weight: Value) -> Value:
-    source: Any = weight.const_value
-    name, weight.name = str(weight.name), f"{weight.name}.fp32"
-    half = graph.g.initializer(name, StreamedTensor(source.chunks, HALF, dims(weight)))
-    half.meta.update(weight.meta)
-    return half
+def _halved(graph: Graph, value: Value) -> Value:
+    """The fp16 initializer takes over the name."""
+    value.name = f"{value.name}.fp32"
+    return add_weight(graph.g, weight_of(value), HALF)
 
 
 def _widened_rows(table: Value, g: Emitter, indices: Value) -> Value:
@@ -87,39 +113,46 @@ def _widened_rows(table: Value, g: Emitter, indices: Value) -> Value:
 
 
 def _halve_cache(graph: Graph) -> None:
-    g = graph.g
-    for slot in (slot for slot in graph.spec.slots if slot.name in ("key", "value")):
-        past = graph.past[slot.key]
+    g, slots = graph.g, [slot for slot in graph.spec.slots if slot.role.is_attention]
+    for slot in slots:
+        past = graph.inputs[slot.past]
         users = list(past.uses())
         past.dtype = HALF
         for user, index in users:
             user.replace_input_with(index, g.cast(past, FLOAT))
-    for node in graph.nodes("GroupQueryAttention"):
-        node.replace_input_with(_BIAS, within_half(g, node.inputs[_BIAS]))
+    for node in graph.nodes(gqa.OP_TYPE):
+        if bias := gqa.input_at(node.inputs, gqa.Input.ATTENTION_BIAS):
+            node.replace_input_with(gqa.Input.ATTENTION_BIAS, within_half(g, bias))
         _run_in_half(graph, node)
-    for index, name in enumerate(graph.output_names):
-        if name.endswith((".key", ".value")):
-            g.graph.outputs[index] = _to_half(g, g.graph.outputs[index])
+    for slot in slots:
+        g.graph.outputs[graph.output_names.index(slot.present)] = _to_half(g, graph.output(slot.present))
 
 
 def _has_bias_beside_sink(node: ir.Node) -> bool:
-    bias, sink = (*node.inputs, None)[_BIAS : _SINK + 1]
+    bias, sink = (gqa.input_at(node.inputs, place) for place in (gqa.Input.ATTENTION_BIAS, gqa.Input.HEAD_SINK))
     return sink is not None and bias is not None and not only_masks(bias)
 
 
-def halve(graph: Graph, ranges: dict[int, float]) -> None:
-    for weight in list(graph.g.graph.initializers.values()):
-        if weight.meta.get("storage") == 16 and weight.uses():
-            half = _halved(graph, weight)
-            replace_lookups(graph, weight, partial(_widened_rows, half))
-            weight.replace_all_uses_with(half)
-    for node in graph.nodes("Linear", *_CARRIERS):
-        widened = made_by(node.inputs[0], "Cast")
-        if node.inputs[1].dtype == HALF if node.op_type == "Linear" else widened and widened.inputs[0].dtype == HALF:
+def _can_run_in_half(node: ir.Node) -> bool:
+    """A product with an fp16 weight, or a change of layout after an fp16 result."""
+    if node.op_type == Linear.OP_TYPE:
+        return Linear.of(node).weights[0].dtype == HALF
+    return _before_widening(operands(node)[0]) is not None
+
+
+def _halve(graph: Graph, ranges: _Ranges) -> bool:
+    for value in graph.weights():
+        if graph.storage_of(value) is Storage.FP16:
+            half = _halved(graph, value)
+            replace_lookups(graph, value, partial(_widened_rows, half))
+            value.replace_all_uses_with(half)
+    for node in graph.nodes(Linear.OP_TYPE, *_CARRIERS):
+        if _can_run_in_half(node):
             _run_in_half(graph, node)
-    if ranges.get(CACHE, max(ranges.values(), default=0.0)) > LIMIT:
-        graph.facts.notes.append("The cache and attention stay in fp32: their values come near fp16's limit.")
-    elif any(map(_has_bias_beside_sink, graph.nodes("GroupQueryAttention"))):
-        graph.facts.notes.append("The cache and attention stay in fp32: fp16 can't hold a bias beside attention sinks.")
+    if ranges.of_attention > LIMIT:
+        graph.note("The cache and attention stay in fp32: their values come near fp16's limit.")
+    elif any(map(_has_bias_beside_sink, graph.nodes(gqa.OP_TYPE))):
+        graph.note("The cache and attention stay in fp32: fp16 can't hold a bias beside attention sinks.")
     else:
         _halve_cache(graph)
+    return True

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import OURS, Emitter, Value, dims, made_by
+from exportkit.lowering.emitter import Emitter, Value, dims, made_by, operands
 from exportkit.lowering.graph import Graph
-from exportkit.precision.spellings import einsum_axes
+from exportkit.lowering.nodes import Linear
+from exportkit.lowering.rules import Rule, require
+from exportkit.lowering.tensors import is_weight
+from exportkit.precision.spellings import Axes, einsum_axes
 
 
 def _moved(g: Emitter, value: Value, source: int, destination: int) -> Value:
@@ -16,24 +22,40 @@ def _moved(g: Emitter, value: Value, source: int, destination: int) -> Value:
     return g.transpose(value, order)
 
 
-def _axes(node: ir.Node, x: Value, weight_at: int) -> tuple[bool, int, int] | None:
+class _Product(NamedTuple):
+    result: Value
+    x: Value
+    weight: Value
+    axes: Axes
+
+
+def _axes(node: ir.Node, x: Value, weight_at: int) -> Axes | None:
     if node.op_type == "Einsum":
         return einsum_axes(node.attributes["equation"].as_string(), weight_at)
-    return (False, -2, -2) if weight_at == 0 and len(dims(x)) > 1 else None  # weight @ x
+    return Axes(transposed=False, summed=-2, output=-2) if weight_at == 0 and len(dims(x)) > 1 else None  # weight @ x
 
 
-def respell_products(graph: Graph) -> None:
-    g = graph.g
-    for node in graph.nodes("Einsum", "MatMul"):
-        for weight_at in (1, 0) if len(node.inputs) == 2 else ():
-            operand, x = node.inputs[weight_at], node.inputs[1 - weight_at]
-            swapped = made_by(operand, "Transpose")
-            weight = swapped.inputs[0] if swapped else operand
-            if "tensor" not in weight.meta or len(dims(weight)) != 2 or not (axes := _axes(node, x, weight_at)):
-                continue
-            transposed, x = axes[0] != bool(swapped), _moved(g, x, axes[1], -1)
-            outputs, inputs = dims(weight)[:: -1 if transposed else 1]
-            if dims(x)[-1] == inputs:  # einsum would broadcast an axis of 1
-                product = g.op(f"{OURS}::Linear", x, weight, transposed=int(transposed), shape=(*dims(x)[:-1], outputs))
-                graph.replace(node.outputs[0], _moved(g, product, -1, axes[2]))
-                break
+def _products(node: ir.Node) -> Iterator[_Product]:
+    inputs = operands(node)
+    for weight_at in (1, 0) if len(inputs) == 2 else ():
+        operand, x = inputs[weight_at], inputs[1 - weight_at]
+        swapped = made_by(operand, "Transpose")
+        weight = swapped.inputs[0] if swapped else operand
+        if is_weight(weight) and len(dims(weight)) == 2 and (axes := _axes(node, x, weight_at)):
+            yield _Product(node.outputs[0], x, weight, axes._replace(transposed=axes.transposed != bool(swapped)))
+
+
+def _check(graph: Graph, product: _Product) -> None:
+    inputs = dims(product.weight)[0 if product.axes.transposed else 1]
+    require(dims(product.x)[product.axes.summed] == inputs, "einsum broadcasts the summed axis")
+
+
+def _rewrite(graph: Graph, product: _Product) -> None:
+    g, axes = graph.g, product.axes
+    result = Linear(_moved(g, product.x, axes.summed, -1), (product.weight,), axes.transposed).emit(g)
+    graph.replace(product.result, _moved(g, result, -1, axes.output))
+
+
+respell_products = Rule(
+    name="products", op_types=("Einsum", "MatMul"), pattern=_products, check=_check, rewrite=_rewrite
+)

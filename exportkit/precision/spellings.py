@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,8 +35,16 @@ class Product:
         return result if self.alpha == 1 else self.alpha * result
 
 
-def einsum_axes(equation: str, weight_at: int) -> tuple[bool, int, int] | None:
-    """`transposed`, `summed_axis` and `output_axis`, if this is a plain product with operand `weight_at` of two."""
+class Axes(NamedTuple):
+    """As in `Product`."""
+
+    transposed: bool
+    summed: int
+    output: int
+
+
+def einsum_axes(equation: str, weight_at: int) -> Axes | None:
+    """None unless this is a plain product with operand `weight_at` of two."""
     operands, arrow, result = equation.replace(" ", "").partition("->")
     terms = operands.split(",")
     if len(terms) != 2 or len(set(weight := terms[weight_at])) != 2 or len(weight) != 2:
@@ -44,9 +52,9 @@ def einsum_axes(equation: str, weight_at: int) -> tuple[bool, int, int] | None:
     other = terms[1 - weight_at]
     if not arrow:
         once = sorted(letter for letter in operands if letter.isalpha() and operands.count(letter) == 1)
-        result = "..." * ("..." in other) + "".join(once)
+        result = ("..." if "..." in other else "") + "".join(once)
     transposed = weight[0] in other
-    summed, output = weight[not transposed], weight[transposed]
+    summed, output = (weight[0], weight[1]) if transposed else (weight[1], weight[0])
     letters = other.replace("...", "")
     if len(set(letters)) < len(letters) or summed not in other or output in other or output not in result:
         return None
@@ -57,7 +65,7 @@ def einsum_axes(equation: str, weight_at: int) -> tuple[bool, int, int] | None:
         before, _, after = term.partition(letter)
         return len(before) if "..." in after else -1 - len(after)
 
-    return transposed, axis(other, summed), axis(result, output)
+    return Axes(transposed, axis(other, summed), axis(result, output))
 
 
 def _either_side(left: Tensor, right: Tensor, **affine: Any) -> Iterator[Product]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,35 +12,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from exportkit.compat.torch import tree_map_only
-from exportkit.loading.weights import Skeleton, row_chunks
+from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.patching.engine import unpatched
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
+from exportkit.system.resources import release_freed_memory
 from exportkit.tasks.probe import call
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
-# glibc keeps the freed chunks that lie between live activations, gigabytes of them in a large model, unless asked
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A weight seen as [outputs, inputs], however it is stored. A table's leading axes all count as outputs."""
-
-    skeleton: Skeleton
-    tensor: Tensor
-    transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)[:: -1 if self.transposed else 1]
-
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        for rows in row_chunks(self.shape):
-            read = self.skeleton.read
-            yield rows, read(self.tensor, slice(None), rows).T if self.transposed else read(self.tensor, rows)
-        if _trim_heap:
-            _trim_heap(ctypes.c_size_t(0))
+def chunks_of(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+    """Its runs of rows. Their memory goes back to the system after the last."""
+    yield from matrix.chunks()
+    release_freed_memory()
 
 
 Watch = Callable[[Matrix, Tensor], None]
@@ -55,7 +38,7 @@ class _Product(torch.autograd.Function):
     def forward(context: Any, x: Tensor, matrix: Matrix, on_gradient: Watch | None) -> Tensor:
         context.facts = matrix, on_gradient
         result = x.new_empty(*x.shape[:-1], matrix.shape[0])
-        for rows, part in matrix.chunks():
+        for rows, part in chunks_of(matrix):
             result[..., rows] = x @ part.T
         return result
 
@@ -64,7 +47,7 @@ class _Product(torch.autograd.Function):
         matrix, on_gradient = context.facts
         if on_gradient:
             on_gradient(matrix, gradient)
-        return sum(gradient[..., rows] @ part for rows, part in matrix.chunks()), None, None
+        return sum(gradient[..., rows] @ part for rows, part in chunks_of(matrix)), None, None
 
 
 class Streaming(TorchFunctionMode):
@@ -77,7 +60,6 @@ class Streaming(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
-        self._parameters = {id(parameter) for parameter in skeleton.model.parameters()}
         self._copies = WeakTensorKeyDictionary()  # each transpose or copy of a parameter, with its Matrix
 
     def run(self, ids: Tensor, use_cache: bool = False) -> Any:
@@ -86,28 +68,30 @@ class Streaming(TorchFunctionMode):
         with unpatched(), torch.set_grad_enabled(self._on_gradient is not None), self:
             return call(self._skeleton.model, None, **inputs, use_cache=use_cache)
 
+    def _parameter(self, tensor: object) -> Weight | None:
+        weight = self._skeleton.weight_of(tensor)
+        return weight if weight and weight.is_parameter else None
+
     def _matrix(self, tensor: object) -> Matrix | None:
         """The weight whose rows this tensor's rows are, if there is one."""
         if not isinstance(tensor, Tensor) or tensor.ndim != 2 or tensor.dtype != torch.float32:
             return None
-        return Matrix(self._skeleton, tensor) if id(tensor) in self._parameters else self._copies.get(tensor)
-
-    def _true(self, tensor: Tensor) -> Tensor:
-        return self._skeleton.read(tensor) if tensor.data_ptr() in self._skeleton.stored else tensor
+        weight = self._parameter(tensor)
+        return Matrix(weight) if weight else self._copies.get(tensor)
 
     def _product(self, product: Product, matrix: Matrix) -> Tensor:
-        x = product.arrange(self._true(product.x))
+        x = product.arrange(self._skeleton.true_values(product.x))
         if self._on_input:
             self._on_input(matrix, x)
         result = product.finish(_Product.apply(x, matrix, self._on_gradient))
-        result = result if product.bias is None else result + product.beta * self._true(product.bias)
+        result = result if product.bias is None else result + product.beta * self._skeleton.true_values(product.bias)
         if self._on_output:
             self._on_output(matrix, result)
         return result
 
-    def _lookup(self, ids: Tensor, table: Tensor) -> Tensor:
-        found = table.new_zeros(*ids.shape, table.shape[1])
-        for rows, part in Matrix(self._skeleton, table).chunks():
+    def _lookup(self, ids: Tensor, table: Weight) -> Tensor:
+        found = table.handle.new_zeros(*ids.shape, table.shape[1])
+        for rows, part in chunks_of(Matrix(table)):
             inside = (ids >= rows.start) & (ids < rows.stop)
             found[inside] = part[ids[inside] - rows.start]
         return found.requires_grad_(self._on_gradient is not None).clone()
@@ -121,11 +105,11 @@ class Streaming(TorchFunctionMode):
         for product in products_in(name, args, kwargs):
             if matrix := self._matrix(product.weight):
                 return self._product(product, replace(matrix, transposed=matrix.transposed != product.transposed))
-        if func is functional.embedding and id(args[1]) in self._parameters:
-            return self._lookup(args[0], args[1])
+        if func is functional.embedding and (table := self._parameter(args[1])):
+            return self._lookup(args[0], table)
         source = self._matrix(args[0]) if args and name in (*COPIES, *TRANSPOSES) else None
-        if self._skeleton.stored:
-            args, kwargs = tree_map_only(Tensor, self._true, (args, kwargs))
+        if self._skeleton.placeholders:
+            args, kwargs = tree_map_only(Tensor, self._skeleton.true_values, (args, kwargs))
         result = func(*args, **kwargs)
         if source and isinstance(result, Tensor):
             flipped = name in TRANSPOSES and result.stride() != args[0].stride()

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from exportkit.cache.walk import State
+from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output
 
-_BY_TOKEN = ("logits", "last_hidden_state")
+_BY_TOKEN = (LOGITS, LAST_HIDDEN_STATE)
 
 
 class Binding:
@@ -17,16 +18,15 @@ class Binding:
 
     def __init__(self, runner: OnnxRunner, buffers: State) -> None:
         self.runner, self._io = runner, runner.session.io_binding()
-        self._buffers = {slot.key: buffers[slot.key] for slot in runner.slots if slot.axis}
-        self._fixed = [slot for slot in runner.slots if not slot.axis]
+        self._buffers = {slot.key: buffers[slot.key] for slot in runner.spec.growing}
+        self.capacity = min(buffers[slot.key].shape[slot.layout.sequence_axis or 0] for slot in runner.spec.growing)
+        self._fixed = [slot for slot in runner.spec.slots if slot.key not in self._buffers]
         self._widths = {each.name: each.shape[2] for each in runner.session.get_outputs() if each.name in _BY_TOKEN}
         self._decoded: dict[str, np.ndarray] = {}  # the outputs of one-token steps, which stay bound
-        for slot in runner.slots:
-            if slot.axis:
-                buffer = buffers[slot.key].numpy()
-                self.capacity: int = buffer.shape[slot.axis]
-                self._io.bind_input(slot.past, "cpu", 0, buffer.dtype.type, buffer.shape, buffer.ctypes.data)
-                self._bind_output(slot.present, buffer)
+        for slot in runner.spec.growing:
+            buffer = buffers[slot.key].numpy()
+            self._io.bind_input(slot.past, "cpu", 0, buffer.dtype.type, buffer.shape, buffer.ctypes.data)
+            self._bind_output(slot.present, buffer)
 
     def _bind_output(self, name: str, array: np.ndarray) -> np.ndarray:
         self._io.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
@@ -35,13 +35,13 @@ class Binding:
     def _token_outputs(self, batch: int, length: int) -> dict[str, np.ndarray]:
         found = {}
         for name, width in self._widths.items():
-            shape = (batch, 1 if self.runner.last_only and name == "logits" else length, width)
+            shape = (batch, 1 if self.runner.last_only and name == LOGITS else length, width)
             found[name] = self._bind_output(name, np.empty(shape, np.float32))
         return found
 
     def run(self, feed: Feed, past: State) -> Output:
         batch, length = feed.positions.shape
-        for name, array in self.runner.token_inputs(feed).items():
+        for name, array in self.runner.token_arrays(feed).items():
             self._io.bind_cpu_input(name, array)
         state = dict(self._buffers)
         for slot in self._fixed:
@@ -53,4 +53,4 @@ class Binding:
         self._decoded = arrays if length == 1 else {}
         self.runner.session.run_with_iobinding(self._io)
         found = {name: torch.from_numpy(array.copy() if length == 1 else array) for name, array in arrays.items()}
-        return Output(found["logits"], Memory(state), found.get("last_hidden_state"))
+        return Output(found[LOGITS], Memory(state), found.get(LAST_HIDDEN_STATE))

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from transformers import cache_utils
 
-from exportkit.cache.reading import Contents, copied, read_cache
+from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
 from exportkit.cache.traceable import TraceableCache
 from exportkit.cache.walk import State, rebuilt, state_of
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
@@ -85,10 +85,7 @@ class ExportedCache(cache_utils.Cache):
     def state(self) -> State:
         """The filled part of each tensor, by `layer.name`."""
         held, length = self._contents.tensors, self._contents.length
-        return {
-            slot.key: held[slot.key].narrow(slot.axis, 0, length) if slot.axis else held[slot.key]
-            for slot in (self._spec.slots if held else ())
-        }
+        return {slot.key: slot.layout.filled(held[slot.key], length) for slot in self._spec.slots} if held else {}
 
     def _filled(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Contents:
         return replace(self._contents, tensors={key: change(tensor) for key, tensor in self.state.items()})
@@ -99,7 +96,8 @@ class ExportedCache(cache_utils.Cache):
 
     @property
     def is_croppable(self) -> bool:
-        return self._spec.is_plain
+        """Compressed keys are packed without the padding, so their layout alone does not allow it."""
+        return all(slot.layout.can_crop and slot.role.is_attention for slot in self._spec.slots)
 
     def can_keep(self, length: int) -> bool:
         """Whether the cache can be cropped to its first `length` tokens."""
@@ -122,12 +120,12 @@ class ExportedCache(cache_utils.Cache):
     def _grow(self, batch: int, capacity: int) -> None:
         """Move to longer buffers. They lie in one block, which the system zeroes lazily and in large pages."""
         state = self.state or empty_state(self._spec.slots, batch)
-        growing = [slot for slot in self._spec.slots if slot.axis]
-        sizes = [math.prod(slot.sized(batch, capacity)) * np.dtype(slot.dtype).itemsize for slot in growing]
+        growing = self._spec.growing
+        sizes = [math.prod(slot.layout.sized(batch, capacity)) * np.dtype(slot.dtype).itemsize for slot in growing]
         block = torch.from_numpy(np.zeros(sum(sizes), np.uint8))
         for slot, part in zip(growing, block.split(sizes), strict=True):
-            buffer = part.view(state[slot.key].dtype).view(slot.sized(batch, capacity))
-            buffer.narrow(slot.axis or 0, 0, self._contents.length).copy_(state[slot.key])
+            buffer = part.view(state[slot.key].dtype).view(slot.layout.sized(batch, capacity))
+            slot.layout.filled(buffer, self._contents.length).copy_(state[slot.key])
             state[slot.key] = buffer
         self._hold(replace(self._contents, tensors=state))
 
@@ -232,15 +230,8 @@ class ExportedCache(cache_utils.Cache):
                 return empty
         return None
 
-    def _filling(self, cache: Any, dtype: torch.dtype) -> Any:
+    def _filling(self, cache: cache_utils.Cache, dtype: torch.dtype) -> cache_utils.Cache:
         state = {key: tensor.to(dtype, copy=True) for key, tensor in self.state.items()}
-        for slot in self._spec.slots if state else ():
-            name, _, index = slot.name.partition("_state")
-            if slot.name == "key":
-                cache.update(state[slot.key], state[f"{slot.layer}.value"], slot.layer)
-            elif name in ("conv", "recurrent"):
-                getattr(cache, f"update_{name}_state")(state[slot.key], slot.layer, int(index.lstrip("_") or 0))
-                cache.layers[slot.layer].cumulative_length_linear.fill_(self._contents.length)
-            elif name == "compressed":
-                cache.layers[slot.layer].compressed_states[index.lstrip("_")] = state[slot.key]
+        if state:
+            write_cache(cache, self._spec.slots, state, self._contents.length)
         return cache

@@ -55,8 +55,8 @@ def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int)
     if isinstance(runner, OnnxRunner) and runner.needs_rows_apart(feed):
         if reason := _why_whole(spec, feed, int(feed.positions.amax(1).min())):
             raise InputError(
-                f"A web graph takes several tokens onto a cache only one row at a time, and {reason}. "
-                "Pass the whole sequence without a cache, or export with another --target."
+                f"A {manifest.options.target} graph takes several tokens onto a cache only one row at a time, "
+                f"and {reason}. Pass the whole sequence without a cache, or export with another --target."
             )
     return sorted(cuts)
 

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from exportkit.contract.manifest import ONNX_GRAPH, Manifest
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.signature import DECODER, LAST_HIDDEN_STATE, LOGITS
 from exportkit.errors import InputError
 from exportkit.runtime.graph_file import Declared, read_graph
 
@@ -23,9 +24,9 @@ def _require_weights(graph: onnx.GraphProto, path: Path) -> None:
 
 
 def _require_names(manifest: Manifest, inputs: set[str], outputs: set[str], path: Path) -> None:
-    tokens = "inputs_embeds" if manifest.options.inputs_embeds else "input_ids"
-    fed = {tokens, "attention_mask", "position_ids", *(slot.past for slot in manifest.spec.slots)}
-    read = {"logits", *(slot.present for slot in manifest.spec.slots)}
+    signature = manifest.components[DECODER]
+    fed = set(signature.input_names)
+    read = set(signature.output_names) - {LAST_HIDDEN_STATE}
     problems = [f"no input {name}" for name in sorted(fed - inputs)]
     problems += [f"no output {name}" for name in sorted(read - outputs)]
     problems += [f"a new input, {name}" for name in sorted(inputs - fed)]
@@ -42,11 +43,11 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
     for path, each in graphs.items():
         _require_weights(each, path)
     manifest.verify_settings(folder)
-    graph = graphs[folder / ONNX_GRAPH]
+    graph = graphs[folder / DECODER.file("onnx")]
     constants = {tensor.name for tensor in graph.initializer}
     inputs = {info.name: info for info in graph.input if info.name not in constants}
     outputs = {info.name: info for info in graph.output}
-    _require_names(manifest, set(inputs), set(outputs), folder / ONNX_GRAPH)
+    _require_names(manifest, set(inputs), set(outputs), folder / DECODER.file("onnx"))
     slots = tuple(replace(slot, dtype=Declared.of(inputs[slot.past]).dtype.name) for slot in manifest.spec.slots)
     is_half = any(slot.dtype == np.float16 for slot in slots) or any(
         tensor.data_type == onnx.TensorProto.FLOAT16 and len(tensor.dims) > 1 for tensor in graph.initializer
@@ -56,8 +57,8 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
         dtype="fp16" if is_half else "fp32",
         quantize=None,
         max_kl=None,
-        logits="last" if Declared.of(outputs["logits"]).shape[1:2] == (1,) else "all",
-        hidden_states=manifest.options.hidden_states and "last_hidden_state" in outputs,
+        logits="last" if Declared.of(outputs[LOGITS]).shape[1:2] == (1,) else "all",
+        hidden_states=manifest.options.hidden_states and LAST_HIDDEN_STATE in outputs,
     )
     facts = replace(manifest.graph, shares_buffer=False, quantized={})
     return replace(manifest, options=options, spec=replace(manifest.spec, slots=slots), graph=facts)

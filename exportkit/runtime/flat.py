@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.signature import decoder_signature
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
-from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
 from exportkit.system.modes import plain_torch
 
 
 class FlatRunner:
     def __init__(
         self,
-        module: Callable[..., Any],
+        module: Callable[..., Sequence[Tensor]],
         spec: DecoderSpec,
         options: GraphOptions,
         lookup: Callable[[Tensor], Tensor] | None,
     ) -> None:
-        self._module, self._slots, self._with_hidden = module, spec.slots, options.hidden_states
+        self._module, self._slots, self._signature = module, spec.slots, decoder_signature(spec, options)
         self.last_only = options.logits == "last"
         self.lookup = lookup
 
@@ -31,14 +31,12 @@ class FlatRunner:
     @torch.no_grad()
     def run(self, feed: Feed, past: Memory | None) -> Output:
         state = past.state if past else empty_state(self._slots, len(feed.tokens))
-        tokens = self.lookup(feed.tokens) if self.lookup and feed.tokens.ndim == 2 else feed.tokens
-        inputs = [tokens, feed.mask, feed.positions, *(state[slot.key] for slot in self._slots)]
-        logits, *rest = self._module(*(each.contiguous() for each in inputs))
-        hidden = rest.pop() if self._with_hidden else None
-        return Output(logits, Memory({slot.key: each for slot, each in zip(self._slots, rest, strict=True)}), hidden)
+        inputs = token_inputs(feed, self.lookup) | {slot.past: state[slot.key] for slot in self._slots}
+        results = self._module(*(inputs[name].contiguous() for name in self._signature.input_names))
+        return as_output(self._slots, dict(zip(self._signature.output_names, results, strict=True)))
 
 
-def load_program(path: Path) -> Any:
+def load_program(path: Path) -> torch.nn.Module:
     try:
         with path.open("rb") as file:
             return torch.export.load(file).module()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from exportkit.contract.manifest import ONNX_GRAPH, ONNX_LOOKUP, PT2_GRAPH, PT2_LOOKUP, Manifest
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.signature import DECODER, EMBED_TOKENS
 from exportkit.errors import InputError
 from exportkit.runtime.flat import FlatRunner, load_program
 from exportkit.runtime.graph_file import GraphEdit
@@ -16,11 +17,12 @@ def open_folder(
     folder: Path, manifest: Manifest, settings: SessionSettings, *edits: GraphEdit
 ) -> OnnxRunner | FlatRunner:
     options = manifest.options
+    files = {component: folder / component.file(options.format) for component in manifest.components}
     if options.format == "pt2":
         if settings.names != [CPU]:
             raise InputError(f"`providers` are onnxruntime's, and {folder} holds a .pt2 program. Drop the argument.")
-        lookup = load_program(folder / PT2_LOOKUP) if options.inputs_embeds else None
-        return FlatRunner(load_program(folder / PT2_GRAPH), manifest.spec, options, lookup)
+        lookup = load_program(files[EMBED_TOKENS]) if EMBED_TOKENS in files else None
+        return FlatRunner(load_program(files[DECODER]), manifest.spec, options, lookup)
     require_onnxruntime(manifest.graph.min_onnxruntime)
-    lookup = open_session(folder / ONNX_LOOKUP, SessionSettings(threads=1)) if options.inputs_embeds else None
-    return OnnxRunner(open_session(folder / ONNX_GRAPH, settings, *edits), manifest, lookup)
+    embedder = open_session(files[EMBED_TOKENS], SessionSettings(threads=1)) if EMBED_TOKENS in files else None
+    return OnnxRunner(open_session(files[DECODER], settings, *edits), manifest, embedder)

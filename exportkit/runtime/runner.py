@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from exportkit.cache.walk import State, is_state, rebuilt
-from exportkit.contract.spec import Slot
+from exportkit.contract.signature import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    INPUTS_EMBEDS,
+    LAST_HIDDEN_STATE,
+    LOGITS,
+    POSITION_IDS,
+)
+from exportkit.contract.state import Slot
 
 Tensor = torch.Tensor
 
@@ -69,4 +78,20 @@ class Runner(Protocol):
 
 
 def empty_state(slots: tuple[Slot, ...], batch: int) -> State:
-    return {slot.key: torch.zeros(slot.sized(batch, 0), dtype=getattr(torch, slot.dtype)) for slot in slots}
+    return {slot.key: torch.zeros(slot.layout.sized(batch, 0), dtype=getattr(torch, slot.dtype)) for slot in slots}
+
+
+def token_inputs(feed: Feed, lookup: Callable[[Tensor], Tensor] | None) -> dict[str, Tensor]:
+    """A decoder's inputs but for its states, by name. With a `lookup`, it takes embeddings."""
+    if lookup is None:
+        tokens = {INPUT_IDS: feed.tokens}
+    else:
+        tokens = {INPUTS_EMBEDS: lookup(feed.tokens) if feed.tokens.ndim == 2 else feed.tokens}
+    return tokens | {ATTENTION_MASK: feed.mask, POSITION_IDS: feed.positions}
+
+
+def as_output(slots: tuple[Slot, ...], results: dict[str, Tensor]) -> Output:
+    """From a decoder's results by name. Any that no signature has are activations."""
+    others = dict(results)
+    memory = Memory({slot.key: others.pop(slot.present) for slot in slots})
+    return Output(others.pop(LOGITS), memory, others.pop(LAST_HIDDEN_STATE, None), list(others.values()))

@@ -15,7 +15,6 @@ from exportkit.errors import InputError, brief
 from exportkit.runtime.graph_file import GraphEdit, read_graph
 
 CPU = "CPUExecutionProvider"
-_ORT_TARGET_NEEDS = "1.32"  # every onnxruntime that pyproject.toml admits runs the other targets
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,11 @@ def require_onnxruntime(minimum: str | None) -> None:
 def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
     """Refuse before any work an export that would end by running a graph too new for this onnxruntime."""
     runs_graph = options.format == "onnx" and (check or options.max_kl is not None)
-    if runs_graph and options.target == "ort" and _is_older_than(_ORT_TARGET_NEEDS):
+    target = options.runs_on
+    needed = target.onnxruntime_for(target.needs_newer)
+    if runs_graph and _is_older_than(needed):
         raise InputError(
-            f"Running a graph for the default --target ort needs onnxruntime {_ORT_TARGET_NEEDS} or later, and "
+            f"Running a graph for --target {target.name} needs onnxruntime {needed} or later, and "
             f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target web."
         )
 

@@ -1,8 +1,10 @@
-"""Refuse, before it starts, work that the disk or the memory can't hold."""
+"""The memory and the disk. Work that they can't hold is refused before it starts."""
 
 from __future__ import annotations
 
+import ctypes
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from exportkit.errors import InputError
 
 CHECK_PEAK = 1.3  # of the model's fp32 size
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def size_text(size: float) -> str:
@@ -42,3 +45,9 @@ def require_disk(folder: Path, needed: int) -> None:
             f"The export needs about {size_text(needed)} on disk, and {size_text(free)} is free there. "
             "Free some space, or choose another destination."
         )
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the freed chunks that lie between live activations, gigabytes in a large model, unless asked."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(ctypes.c_size_t(0))

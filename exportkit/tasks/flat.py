@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,8 +11,20 @@ import torch
 from exportkit.cache.walk import State, state_of
 from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
+from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.contract.options import GraphOptions, Logits
-from exportkit.contract.spec import Slot
+from exportkit.contract.signature import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    INPUTS_EMBEDS,
+    LAST_HIDDEN_STATE,
+    LOGITS,
+    POSITION_IDS,
+    Port,
+    Signature,
+    decoder_signature,
+)
+from exportkit.contract.state import Fixed
 from exportkit.errors import InputError
 from exportkit.patching.engine import patched
 from exportkit.tasks.probe import Probe, call, describe
@@ -25,6 +38,17 @@ def last_unmasked(values: Tensor, attention_mask: Tensor) -> Tensor:
     kept = attention_mask.narrow(1, attention_mask.shape[1] - length, length) != 0
     last = (kept * torch.arange(length, device=values.device)).amax(dim=1)
     return values.gather(1, last[:, None, None].expand(-1, 1, values.shape[2]))
+
+
+def dynamic_axes(port: Port) -> dict[int, object]:
+    """As torch.export takes them."""
+    return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.axes) if isinstance(size, str)}
+
+
+def as_arguments(signature: Signature, by_input: Sequence[object]) -> tuple[object, ...]:
+    """One thing for each input, grouped as `forward` takes them: the states are one argument."""
+    others = len(signature.inputs) - len(signature.slots)
+    return (*by_input[:others], tuple(by_input[others:]))
 
 
 class FlatDecoder(torch.nn.Module):
@@ -50,7 +74,7 @@ class FlatDecoder(torch.nn.Module):
         self.training = model.training
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
         self._found = _probe or describe(model)
-        self._slots: tuple[Slot, ...] = self._found.spec.slots
+        self._signature = decoder_signature(self._found.spec, self._options)
 
     @classmethod
     def _shaped(cls, model: torch.nn.Module, options: GraphOptions, found: Probe) -> FlatDecoder:
@@ -60,45 +84,55 @@ class FlatDecoder(torch.nn.Module):
 
     def example_inputs(self, batch: int = 2, length: int = 3, past: int = 5) -> tuple[Tensor, ...]:
         """Inputs of these sizes to trace with. With `past=0`, the states are the empty ones."""
-        weight = self.model.get_input_embeddings().weight
-        ids = torch.ones(batch, length, dtype=torch.long, device=weight.device)
-        first = weight.new_zeros(batch, length, weight.shape[1]) if self._options.inputs_embeds else ids
-        states = [ids.new_zeros(slot.sized(batch, past), dtype=getattr(torch, slot.dtype)) for slot in self._slots]
-        return first, ids.new_ones(batch, past + length), ids.cumsum(1) + past - 1, *states
+        table = self.model.get_input_embeddings().weight
+        sizes = {BATCH: batch, SEQUENCE: length, PAST: past, TOTAL: past + length}
+
+        def example(port: Port) -> Tensor:
+            dtype = table.dtype if port.name == INPUTS_EMBEDS else getattr(torch, port.dtype)
+            fill = 1 if port.name in (INPUT_IDS, ATTENTION_MASK) else 0
+            tensor = torch.full(port.shape(sizes), fill, dtype=dtype, device=table.device)
+            if port.name == POSITION_IDS:
+                tensor += torch.arange(past, past + length, device=table.device)
+            return tensor
+
+        return tuple(map(example, self._signature.inputs))
 
     def dynamic_shapes(self) -> tuple[Any, ...]:
         """The `dynamic_shapes` argument of torch.export.export for these inputs."""
-        dynamic = torch.export.Dim.DYNAMIC
-        states = tuple(dict.fromkeys({0, slot.axis or 0}, dynamic) for slot in self._slots)
-        return (*({0: dynamic, 1: dynamic} for _ in range(3)), states)
+        return as_arguments(self._signature, [dynamic_axes(port) for port in self._signature.inputs])
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor) -> Any:
-        if len(states) != len(self._slots):
-            raise InputError(f"This decoder takes {len(self._slots)} state tensors, and got {len(states)}.")
-        state = {slot.key: tensor for slot, tensor in zip(self._slots, states, strict=True)}
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor
+    ) -> tuple[Tensor, ...]:
+        slots = self._signature.slots
+        if len(states) != len(slots):
+            raise InputError(f"This decoder takes {len(slots)} state tensors, and got {len(states)}.")
+        state = {slot.key: tensor for slot, tensor in zip(slots, states, strict=True)}
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
         mask = self._found.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
         with patched(), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
-            output = call(self.model, self._found.layout.fill(self._all_states(state), past), **inputs)
+            output = call(self.model, self._found.cache.fill(self._all_states(state), past), **inputs)
         logits = output["logits"]
         if self._options.logits == "last" and "head" not in hidden:
             logits = last_unmasked(logits, attention_mask)
         present = state_of(returned_cache(output))
-        extra = [hidden.get("decoder", hidden.get("head"))] if self._options.hidden_states else []
-        return logits, *(present[slot.key] for slot in self._slots), *extra
+        results = {LOGITS: logits, LAST_HIDDEN_STATE: hidden.get("decoder", hidden.get("head"))}
+        results |= {slot.present: present[slot.key] for slot in slots}
+        return tuple(results[name] for name in self._signature.output_names)
 
     def _tokens(self, first: Tensor) -> dict[str, Tensor]:
         return {"inputs_embeds" if self._options.inputs_embeds else "input_ids": first}
 
     def _all_states(self, state: State) -> State:
         """A copy of each fixed-size state, which a model may overwrite in place."""
-        return state | {slot.key: state[slot.key].clone() for slot in self._slots if slot.axis is None}
+        fixed = (slot for slot in self._signature.slots if isinstance(slot.layout, Fixed))
+        return state | {slot.key: state[slot.key].clone() for slot in fixed}
 
-    def _tie_sizes(self, ids: Tensor, mask: Tensor, positions: Tensor, state: State) -> Any:
+    def _tie_sizes(self, ids: Tensor, mask: Tensor, positions: Tensor, state: State) -> int:
         """Tell the tracer which sizes are equal, and return the past length."""
-        pasts = [state[slot.key].shape[slot.axis] for slot in self._slots if slot.axis]
+        pasts = [state[slot.key].shape[axis] for slot in self._signature.slots if (axis := slot.layout.sequence_axis)]
         past = pasts[0] if pasts else mask.shape[1] - ids.shape[1]
         equal = [(tensor.shape[0], ids.shape[0]) for tensor in (mask, positions, *state.values())]
         equal += [(other, past) for other in pasts[1:]]

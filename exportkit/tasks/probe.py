@@ -13,15 +13,16 @@ import torch
 
 from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
-from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec, Slot
+from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
+from exportkit.contract.state import RECURRENT, Slot, role_of
 from exportkit.errors import ExportError, brief
 from exportkit.patching.engine import patched, unpatched
 from exportkit.tasks.standin import StandInWeights
 
 _THRESHOLDS = {
-    "sliding-window": ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
+    SLIDING_WINDOW: ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
     "attention-chunk": ("attention_chunk_size",),
-    "scan-chunk": ("mamba_chunk_size", "chunk_size", "block_size"),
+    SCAN_CHUNK: ("mamba_chunk_size", "chunk_size", "block_size"),
     "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
 }
 _DEFAULT_SCAN_CHUNK = 64  # the delta-rule kernels' own, which no config states
@@ -36,13 +37,12 @@ _SAME_ANSWER = 1e-3  # of the largest logit
 @dataclass(frozen=True)
 class Probe:
     spec: DecoderSpec
-    layout: CacheTemplate
+    cache: CacheTemplate
     cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
 
     def model_mask(self, mask: torch.Tensor, length: Any) -> torch.Tensor:
         """A model without attention takes the mask of its `length` new tokens only."""
-        grows = any(slot.axis for slot in self.spec.slots)
-        return mask if grows else mask.narrow(1, mask.shape[1] - length, length)
+        return mask if self.spec.growing else mask.narrow(1, mask.shape[1] - length, length)
 
 
 def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
@@ -86,6 +86,11 @@ def _prefill(model: torch.nn.Module, batch: int, length: int, start: int = 0, **
         return call(model, None, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
 
 
+def _graph_order(slot: Slot) -> tuple[int, bool, str]:
+    """By layer, with the key and the value before any other state."""
+    return slot.layer, not slot.role.is_attention, slot.name
+
+
 def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
     """Compare the caches of two runs, at batch 2 and 3, to tell each tensor's axes apart."""
     others = dict(leaves(long))
@@ -95,7 +100,7 @@ def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
             continue
         layer, name = slot_of(path)
         sizes = list(zip(tensor.shape, others[path].shape, strict=True))
-        if name in ("key", "value"):
+        if role_of(name).is_attention:
             sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
         if sizes[0] != (2, 3) or any(a != b and (a, b) != lengths for a, b in sizes[1:]):
             raise ExportError(
@@ -107,8 +112,7 @@ def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
         slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."))
     if not slots:
         raise ExportError("The model returns no cache, so there is no state that a graph could take and return.")
-    order = {"key": 0, "value": 1}
-    return dict(sorted(slots.items(), key=lambda item: (item[1].layer, order.get(item[1].name, 2), item[1].name)))
+    return dict(sorted(slots.items(), key=lambda item: _graph_order(item[1])))
 
 
 def _size(config: Any, name: str) -> int | None:
@@ -146,8 +150,8 @@ def _thresholds(config: Any, slots: list[Slot]) -> dict[str, int]:
     for name, fields in _THRESHOLDS.items():
         sizes = (settings.get(field) for field in fields)
         found[name] = next((size for size in sizes if type(size) is int and size > 0), None)
-    recurrent = any(slot.name.startswith("recurrent_state") for slot in slots)
-    found["scan-chunk"] = (found["scan-chunk"] or _DEFAULT_SCAN_CHUNK) if recurrent else None
+    recurrent = any(slot.role is RECURRENT for slot in slots)
+    found[SCAN_CHUNK] = (found[SCAN_CHUNK] or _DEFAULT_SCAN_CHUNK) if recurrent else None
     return {name: size for name, size in found.items() if size}
 
 

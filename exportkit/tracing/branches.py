@@ -25,8 +25,8 @@ import sympy
 import z3
 
 from exportkit.compat.tracer import ABOUT_STRIDES
+from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.contract.guards import Guard
-from exportkit.contract.spec import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.errors import ExportError
 from exportkit.tracing.own_code import callers, is_own_code, module_of, package_of
 from exportkit.tracing.sizes import B, S, Sizes, T

@@ -8,14 +8,17 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from exportkit.cache.walk import State
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.spec import DecoderSpec, Slot
+from exportkit.contract.signature import Signature, decoder_signature
+from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.state import state_key
 from exportkit.errors import ExportkitError
 from exportkit.patching.engine import patched
 from exportkit.patching.scan import as_one_operator
-from exportkit.tasks.flat import FlatDecoder
+from exportkit.tasks.flat import FlatDecoder, as_arguments, dynamic_axes
 from exportkit.tasks.probe import Probe
 from exportkit.tracing import markers
 from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admit_parts, establish_guards, longest_total
@@ -30,20 +33,30 @@ ONE_TRACE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
 
 @dataclass
 class Trace:
-    program: Any
+    program: ExportedProgram
     spec: DecoderSpec
-    slots: tuple[Slot, ...]  # the states that the program takes: all but the twins'
+    signature: Signature  # the program's own, which lacks the twins' states
     twins: dict[str, Twin] = field(default_factory=dict)
     branches: list[Branch] = field(default_factory=list)
     parts: Parts = Parts.NEVER
 
     @property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> dict[str, torch.fx.Node]:
         names = set(self.program.graph_signature.user_inputs)
-        return [node for node in self.program.graph.find_nodes(op="placeholder") if node.name in names]
+        nodes = (node for node in self.program.graph.find_nodes(op="placeholder") if node.name in names)
+        return dict(zip(self.signature.input_names, nodes, strict=True))
+
+    @property
+    def outputs(self) -> dict[str, torch.fx.Node]:
+        described = zip(
+            self.program.graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True
+        )
+        nodes = (node for node, spec in described if not spec.target)  # the others are writes to its inputs
+        return dict(zip(self.signature.output_names, nodes, strict=True))
 
     def sizes(self) -> Sizes:
-        return Sizes([node.meta["val"] for node in self.inputs], self.slots)
+        nodes = self.inputs
+        return Sizes({port: nodes[port.name].meta["val"] for port in self.signature.inputs})
 
 
 class _ForOnnx(FlatDecoder):
@@ -53,7 +66,8 @@ class _ForOnnx(FlatDecoder):
         super().__init__(model, logits=options.logits, hidden_states=options.hidden_states, _probe=found)
         self._marks_embeddings = options.inputs_embeds
         self._template_of = {own: other for twin in twins.values() for other, own in twin.cache_layers.items()}
-        self._slots = tuple(slot for slot in found.spec.slots if slot.layer not in self._template_of)
+        slots = tuple(slot for slot in found.spec.slots if slot.layer not in self._template_of)
+        self._signature = decoder_signature(replace(found.spec, slots=slots), self._options)
 
     def _tokens(self, first: torch.Tensor) -> dict[str, torch.Tensor]:
         if not self._marks_embeddings:
@@ -63,7 +77,7 @@ class _ForOnnx(FlatDecoder):
     def _all_states(self, state: State) -> State:
         state = super()._all_states(state)
         slots = self._found.spec.slots
-        return {slot.key: state[f"{self._template_of.get(slot.layer, slot.layer)}.{slot.name}"] for slot in slots}
+        return {slot.key: state[state_key(self._template_of.get(slot.layer, slot.layer), slot.name)] for slot in slots}
 
 
 def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, model: torch.nn.Module) -> Any:
@@ -97,13 +111,12 @@ def _traced(flat: FlatDecoder, region: Region, twins: dict[str, Twin]) -> Trace:
 
     flat.forward = wraps(forward)(observed)  # type: ignore[assignment, method-assign]
     inputs = _example(flat, region)
-    declared = (*flat.dynamic_shapes()[:3], *flat.dynamic_shapes()[3])
     shapes = [
-        {axis: dim for axis, dim in axes.items() if each.shape[axis] > 1}
-        for each, axes in zip(inputs, declared, strict=True)
+        {axis: dim for axis, dim in dynamic_axes(port).items() if example.shape[axis] > 1}
+        for port, example in zip(flat._signature.inputs, inputs, strict=True)
     ]
-    program = export_program(flat, inputs, (*shapes[:3], tuple(shapes[3:])), flat.model)
-    trace = Trace(program, flat._found.spec, flat._slots, twins)
+    program = export_program(flat, inputs, as_arguments(flat._signature, shapes), flat.model)
+    trace = Trace(program, flat._found.spec, flat._signature, twins)
     trace.branches = log.branches(trace.sizes()) + unheard
     return trace
 

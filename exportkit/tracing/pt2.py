@@ -15,8 +15,7 @@ from torch.fx.node import map_arg
 
 from exportkit.compat.tracer import ASSERT_SCALAR, drop_input_guards, size_range
 from exportkit.contract.guards import FUNCTIONS, INFIX, fold
-from exportkit.contract.manifest import PT2_GRAPH, PT2_LOOKUP
-from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL
+from exportkit.contract.signature import DECODER, EMBED_TOKENS, SIZE_SOURCES
 from exportkit.tracing.program import Trace, export_program
 from exportkit.tracing.sizes import B, S, Sizes, T
 
@@ -39,8 +38,7 @@ def _refuses_small_sizes(node: Any, sizes: Sizes) -> bool:
 
 def _assert_guards(trace: Trace) -> None:
     """Before anything else, the program evaluates each guard on its inputs' sizes."""
-    graph, (_, mask, positions, *_) = trace.program.graph, trace.inputs
-    sources = {BATCH: (positions, 0), SEQUENCE: (positions, 1), TOTAL: (mask, 1)}
+    graph, inputs = trace.program.graph, trace.inputs
 
     def call(function: Any, *operands: Any) -> torch.fx.Node:
         node = graph.call_function(function, operands)
@@ -49,7 +47,10 @@ def _assert_guards(trace: Trace) -> None:
         return node
 
     def leaf(value: int | float | str) -> Any:
-        return call(torch.ops.aten.sym_size.int, *sources[value]) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        name, axis = SIZE_SOURCES[value]
+        return call(torch.ops.aten.sym_size.int, inputs[name], axis)
 
     operators = {name: partial(call, function) for name, function in _OPERATORS.items()}
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -86,11 +87,11 @@ def deployable(trace: Trace) -> Any:
 
 def save_pt2(trace: Trace, embedding: torch.nn.Module | None, folder: Path) -> None:
     """Write the decoder and, for --inputs-embeds, the lookup from token ids."""
-    programs = {PT2_GRAPH: deployable(trace)}
+    programs = {DECODER: deployable(trace)}
     if embedding is not None:
         shapes = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
         lookup = export_program(embedding, (torch.ones(2, 3, dtype=torch.long),), shapes, embedding)
-        programs[PT2_LOOKUP] = _unbounded(lookup)
-    for name, program in programs.items():
-        with (folder / name).open("wb") as file:  # given a path, torch would write its name into the archive
+        programs[EMBED_TOKENS] = _unbounded(lookup)
+    for component, program in programs.items():
+        with (folder / component.file("pt2")).open("wb") as file:  # torch would write a path's name into the archive
             torch.export.save(program, file)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from exportkit.compat.tracer import first_expression
-from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL, Slot
+from exportkit.contract.axes import BATCH, CALL_SIZES, PAST, SEQUENCE, TOTAL
+from exportkit.contract.signature import Port
 
-B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in (BATCH, SEQUENCE, TOTAL))
+Size: TypeAlias = int | sympy.Expr
+B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in CALL_SIZES)
+SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S}
+
+
+def symbolic_shape(port: Port) -> tuple[Size, ...]:
+    return tuple(SYMBOLS[axis] if isinstance(axis, str) else axis for axis in port.axes)
 
 
 class Sizes:
     """Rewrites the tracer's symbols as batch_size, sequence_length and total_sequence_length."""
 
-    def __init__(self, inputs: list[Any], slots: tuple[Slot, ...]) -> None:
-        """`inputs` are the traced values of the flat inputs."""
-        ids, mask, positions, *states = inputs
-        meanings = [(tensor.shape[0], B) for tensor in inputs]
-        meanings += [(ids.shape[1], S), (positions.shape[1], S), (mask.shape[1], T)]
-        meanings += [(state.shape[slot.axis], T - S) for slot, state in zip(slots, states, strict=True) if slot.axis]
+    def __init__(self, inputs: dict[Port, torch.Tensor]) -> None:
+        """`inputs` are the traced ones."""
+        meanings: list[tuple[object, Size]] = [
+            pair for port, tensor in inputs.items() for pair in zip(tensor.shape, symbolic_shape(port), strict=True)
+        ]
         traced = [(size, meaning) for size, meaning in meanings if isinstance(size, torch.SymInt)]
         # A symbol's own meaning comes last, over that of any which the tracer has found equal to it.
         self._names = {size.node.expr: meaning for size, meaning in traced if size.node.expr.is_Symbol}

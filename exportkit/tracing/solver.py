@@ -10,8 +10,8 @@ from typing import Any
 import sympy
 import z3
 
+from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
 from exportkit.contract.guards import INFIX, Expression, fold
-from exportkit.contract.spec import BATCH, SEQUENCE, TOTAL
 
 Term = Any  # a z3 expression
 

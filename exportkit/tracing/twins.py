@@ -32,7 +32,7 @@ def _recorded(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, 
     recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in found.spec.slots}
 
     def step() -> Any:
-        cache = found.layout.fill(state, mask.shape[1] - ids.shape[1])
+        cache = found.cache.fill(state, mask.shape[1] - ids.shape[1])
         recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
         seen = found.model_mask(mask, ids.shape[1])
         return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)

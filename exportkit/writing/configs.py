@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from exportkit.compat.transformers import PRIVATE_SETTINGS
-from exportkit.contract.manifest import ONNX_GRAPH, Manifest
+from exportkit.contract.manifest import Manifest
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.signature import DECODER, LOGITS
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import has_tokenizer, load_tokenizer
 from exportkit.system.files import plain_bytes, plain_json, read_json
@@ -83,15 +84,15 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None
         tokens["pad_token_id"] = next(iter(stops), None) if isinstance(stops, list) else stops
     sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
     decoder: dict[str, Any] = {
-        "filename": ONNX_GRAPH,
+        "filename": DECODER.file("onnx"),
         "session_options": {"provider_options": []},
         "hidden_size": spec.embedding_size,
         "head_size": head_size,
         "num_attention_heads": getattr(config, "num_attention_heads", kv_heads),
         "num_key_value_heads": kv_heads,
         "num_hidden_layers": len(spec.slots) // 2,
-        "inputs": {name: name for name in ("input_ids", "attention_mask", "position_ids")},
-        "outputs": {"logits": "logits"},
+        "inputs": {port.name: port.name for port in manifest.components[DECODER].inputs if not port.slot},
+        "outputs": {LOGITS: LOGITS},
     }
     model = {"type": "decoder", "vocab_size": spec.vocab_size, "context_length": context, "decoder": decoder}
     search = {name: value for name in sampling if (value := getattr(generation, name, None)) is not None}

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
-from exportkit.contract.manifest import ONNX_DATA, ONNX_GRAPH, ONNX_LOOKUP
-from exportkit.lowering.emitter import Value, dims, typed
+from exportkit.contract.signature import ONNX_DATA, components
+from exportkit.lowering.emitter import FLOAT, Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
+from exportkit.targets import group_query_attention as gqa
 
 _INLINE = 1024  # bytes; onnxruntime's shape inference can't read external constants
-_ALIGNMENT = 4096  # lets a runtime map the weights instead of copying them
+_PAGE = 4096  # a tensor that starts on one can be mapped instead of copied
+_MAPPED = 16 * _PAGE  # bytes; a smaller tensor is not worth the padding
 
 
 def _public_outputs(graph: Graph) -> dict[str, Value]:
@@ -33,44 +35,47 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
 def _describe(graph: Graph) -> None:
     """Record what a user of the graph needs to know about it."""
     facts, spec = graph.facts, graph.spec
-    growing = [slot for slot in spec.slots if slot.axis]
-    facts.shares_buffer = bool(growing) and all(
-        [user.op_type for user in graph.past[slot.key].consumers()] == ["GroupQueryAttention"]
+    facts.shares_buffer = bool(spec.growing) and all(
+        [user.op_type for user in graph.inputs[slot.past].consumers()] == [gqa.OP_TYPE]
         and not graph.output(slot.present).uses()
-        for slot in growing
+        for slot in spec.growing
     )
-    slots = (replace(slot, dtype=graph.past[slot.key].dtype.numpy().name) for slot in spec.slots)  # type: ignore[union-attr]
+    facts.min_onnxruntime = graph.target.onnxruntime_for(node.op_type for node in graph.g.graph)
+    slots = (replace(slot, dtype=(graph.inputs[slot.past].dtype or FLOAT).numpy().name) for slot in spec.slots)
     graph.spec = replace(spec, slots=tuple(slots))
-    newest = graph.options.target == "ort" and graph.nodes("GroupQueryAttention", "LinearAttention")
-    facts.min_onnxruntime = "1.32" if newest else "1.18" if graph.options.target == "portable" else "1.23"
-    for reason, layers in graph.unfused.items():
-        which = f"{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
-        facts.notes.append(f"Standard operators in attention layer{which}: {reason}.")
+
+
+def _write_weights(initializers: Iterable[Value], path: Path) -> None:
+    """One file for all components, which `ir.save` can't write: it would store a tied table once for each."""
+    tensors = {
+        value: tensor for value in initializers if (tensor := value.const_value) is not None and tensor.nbytes > _INLINE
+    }
+    # The small ones lie unpadded. With the widest types first, each still starts on a multiple of its type's size.
+    small = [value for value, tensor in tensors.items() if tensor.nbytes <= _MAPPED]
+    small.sort(key=lambda value: -tensors[value].dtype.itemsize)
+    ordered = list(dict.fromkeys([*small, *tensors]))
+    path.parent.mkdir(exist_ok=True)
+    stored = ir.external_data.convert_tensors_to_external(
+        [tensors[value] for value in ordered], path.parent, path.name, alignment=_PAGE, align_threshold=_MAPPED
+    )
+    for value, tensor in zip(ordered, stored, strict=True):
+        value.const_value = tensor
 
 
 def write_onnx(graph: Graph, folder: Path) -> None:
     _describe(graph)
     outputs = _public_outputs(graph)
-    lookup = outputs.pop("lookup", None)
-    ids = graph.token_inputs[0]
-    inputs = [value for value in graph.g.graph.inputs if lookup is None or value is not ids]
-    models = {ONNX_GRAPH: extracted(list(outputs.values()), "decoder", inputs)}
-    if lookup is not None:
-        models[ONNX_LOOKUP] = extracted([lookup], "lookup", [ids])
-
-    (folder / ONNX_DATA).parent.mkdir(exist_ok=True)
-    weights = {value: None for model in models.values() for value in model.graph.initializers.values()}
-    with (folder / ONNX_DATA).open("wb") as file:
-        for value in weights:
-            tensor: Any = value.const_value
-            if tensor is not None and tensor.nbytes > _INLINE:
-                file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes > 16 * _ALIGNMENT else 64)))
-                place = (Path(ONNX_DATA).name, file.tell(), tensor.nbytes)
-                tensor.tofile(file)
-                value.const_value = ir.ExternalTensor(
-                    *place, tensor.dtype, shape=ir.Shape(tensor.shape), name=str(value.name)
-                )
-    for name, model in models.items():
+    models = {
+        component: extracted(
+            [outputs[name] for name in signature.output_names],
+            component.name,
+            [graph.inputs[name] for name in signature.input_names],
+        )
+        for component, signature in components(graph.spec, graph.options).items()
+    }
+    initializers = (value for model in models.values() for value in model.graph.initializers.values())
+    _write_weights(initializers, folder / ONNX_DATA)
+    for component, model in models.items():
         proto = ir.to_proto(model)
         del proto.graph.value_info[:]
-        (folder / name).write_bytes(proto.SerializeToString())
+        (folder / component.file("onnx")).write_bytes(proto.SerializeToString())

@@ -44,10 +44,10 @@ def test_sharded_half_precision_streams_and_is_upcast(dtype, tmp_path, out):
 def test_every_matrix_of_the_tests_own_checkpoint_streams(checkpoint):
     skeleton = open_source(checkpoint).skeleton()
     matrices = {name: each for name, each in tiny_model("llama").named_parameters() if each.ndim == 2}
-    assert len(skeleton.stored) == len(matrices)
+    assert len(skeleton.placeholders) == len(matrices)
     for name, matrix in matrices.items():
         assert not skeleton.model.get_parameter(name).any()
-        assert torch.equal(skeleton.read(skeleton.model.get_parameter(name)), matrix)
+        assert torch.equal(skeleton.weights[name].read(), matrix)
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "fp16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)

@@ -38,7 +38,7 @@ def assert_loads_as(source, model):
     """Both the reference, and the weights that would be written."""
     assert_close(source.eager()(IDS).logits, model(IDS).logits)
     skeleton = source.skeleton()
-    values = {name: skeleton.read(each) for name, each in skeleton.model.named_parameters()}
+    values = {name: skeleton.weights[name].read() for name, _ in skeleton.model.named_parameters()}
     assert_close(torch.func.functional_call(skeleton.model, values, IDS).logits, model(IDS).logits)
 
 
@@ -266,7 +266,7 @@ def test_a_tensor_that_init_computes_keeps_its_values(kind, tmp_path):
 def test_computed_tensors_are_exported_and_no_weight_is_allocated_for_them(tmp_path, out):
     init = f"{BUFFER}; assert self.lm_head.weight.is_meta"
     folder = custom(tmp_path / "unallocated", init, offset="self.ramp")
-    assert open_source(folder, trust_remote_code=True).skeleton().stored
+    assert open_source(folder, trust_remote_code=True).skeleton().placeholders
     exportkit.export(folder, out, trust_remote_code=True, check=False)
     assert_close(exportkit.load(out)(IDS).logits, small()(IDS).logits + RAMP)
 
@@ -317,7 +317,7 @@ EDITS = {
 @pytest.mark.parametrize("kind", EDITS)
 def test_a_loader_that_uses_a_weight_gets_the_true_one(kind, tmp_path):
     skeleton = open_source(custom(tmp_path / kind, **EDITS[kind]), trust_remote_code=True).skeleton()
-    assert not skeleton.stored
+    assert not skeleton.placeholders
     assert_close(skeleton.model(IDS).logits, 2 * small()(IDS).logits)
 
 
@@ -330,7 +330,7 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(factor, tmp_path
     source = open_source(saved(small(tie_word_embeddings=True), tmp_path, with_head))
     assert_loads_as(source, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
     skeleton = source.skeleton()
-    assert skeleton.stored
+    assert skeleton.placeholders
     assert (skeleton.model.lm_head.weight is skeleton.model.model.embed_tokens.weight) == (factor == 1)
 
 

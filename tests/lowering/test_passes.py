@@ -11,13 +11,17 @@ import torch
 from helpers import assert_close
 
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.spec import DecoderSpec, Slot
-from exportkit.loading.weights import Skeleton
+from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.state import Slot
+from exportkit.errors import ExportError
+from exportkit.loading.weights import InMemory, Weight
 from exportkit.lowering.emitter import BOOL, FLOAT, INT64, OURS, dims, typed
 from exportkit.lowering.graph import Graph, extracted
+from exportkit.lowering.nodes import Linear
 from exportkit.lowering.passes import order
-from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention
+from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
+from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
@@ -25,6 +29,8 @@ from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
 from exportkit.lowering.passes.storage import store_weights
+from exportkit.lowering.rules import Rule, itself
+from exportkit.lowering.tensors import add_weight, weight_of
 from exportkit.patching.scan import linear_scan
 from exportkit.tracing.sizes import B, S, T
 
@@ -39,9 +45,11 @@ class Sketch:
     def __init__(self, **options):
         slots = tuple(Slot(0, name, (HEADS, None, SIZE)) for name in ("key", "value"))
         spec = DecoderSpec(slots, 50, 50, WIDTH, thresholds={"sliding-window": WINDOW})
-        self.graph = Graph.empty(spec, GraphOptions(**options), Skeleton(torch.nn.Module()))
+        self.graph = Graph.empty(spec, GraphOptions(**options))
         self.g, self.random = self.graph.g, np.random.default_rng(0)
-        self.ids, self.mask, self.positions = self.graph.token_inputs
+        self.ids, self.mask, self.positions = map(
+            self.graph.inputs.get, ("input_ids", "attention_mask", "position_ids")
+        )
         self.x = self.g.op("Gather", self.normal(50, WIDTH), self.ids, axis=0, shape=(B, S, WIDTH))
 
     def __getattr__(self, op_type):
@@ -53,12 +61,10 @@ class Sketch:
 
     def weight(self, name, *shape):
         tensor = torch.tensor(self.random.normal(size=shape) / 4, dtype=torch.float32)
-        value = self.g.initializer(name, ir.Tensor(tensor.numpy()))
-        value.meta["tensor"] = tensor
-        return value
+        return add_weight(self.g, Weight(name, tensor, InMemory(tensor)), FLOAT)
 
     def linear(self, x, weight):
-        return self.g.op(f"{OURS}::Linear", x, weight, transposed=0, shape=(*dims(x)[:-1], dims(weight)[0]))
+        return Linear(x, (weight,), transposed=False).emit(self.g)
 
     def heads(self, x):
         return self.g.swap(self.g.reshape(x, (B, S, HEADS, SIZE)), 1, 2)
@@ -74,9 +80,21 @@ def outputs_of(graph, sizes):
         mask[1:, :2] = 0
         feed = {"input_ids": random.integers(50, size=(batch, new)), "attention_mask": mask}
         feed["position_ids"] = (mask.cumsum(1) - 1).clip(0)[:, past:]
-        feed |= {slot.past: random.normal(size=slot.sized(batch, past)).astype(np.float32) for slot in graph.spec.slots}
+        feed |= {
+            slot.past: random.normal(size=slot.layout.sized(batch, past)).astype(np.float32)
+            for slot in graph.spec.slots
+        }
         result = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})[0]
         yield result[mask[:, past:] == 1]
+
+
+def run(graph, *passes):
+    graph.prune()
+    order.run_passes(graph, passes)
+
+
+def reasons(graph):
+    return [each.reason for each in graph.refusals]
 
 
 def rewritten(draw, *passes, sizes=SIZES, **options):
@@ -88,7 +106,7 @@ def rewritten(draw, *passes, sizes=SIZES, **options):
         sketch.graph.add_output("logits", result)
         sketch.g.graph.outputs.insert(0, sketch.g.graph.outputs.pop())
         sketch.graph.output_names.insert(0, sketch.graph.output_names.pop())
-        order.run_passes(sketch.graph, (*chosen, store_weights))
+        run(sketch.graph, *chosen, spell_out_attention, store_weights)
         graphs.append(sketch.graph)
     for before, after in zip(*(outputs_of(graph, sizes) for graph in graphs), strict=True):
         assert_close(after, before)
@@ -99,6 +117,14 @@ def counts(graph):
     return collections.Counter(node.op_type for node in graph.g.graph)
 
 
+FUSED, NO_MATCH = "fused", []
+
+
+def outcome(graph, op_type):
+    """FUSED if the graph has one such node, and else the reasons for which rules refused."""
+    return FUSED if counts(graph)[op_type] == 1 else reasons(graph)
+
+
 def norm(s, x, *, power=2, axis=2, of=None, epsilon=1e-2):
     shape = [1 if each == axis else size for each, size in enumerate(dims(x))]
     mean = s.g.op("ReduceMean", s.Pow(of or x, power), s.g.const([axis]), keepdims=1, shape=shape)
@@ -106,31 +132,31 @@ def norm(s, x, *, power=2, axis=2, of=None, epsilon=1e-2):
 
 
 NORMS = {
-    "an RMS norm": (lambda s: norm(s, s.x), 1),
-    "a fourth power": (lambda s: norm(s, s.x, power=4), 0),
-    "over the tokens": (lambda s: norm(s, s.x, axis=1), 0),
-    "another tensor's size": (lambda s: norm(s, s.x, of=s.Sin(s.x)), 0),
-    "an epsilon that varies": (lambda s: norm(s, s.x, epsilon=s.g.cast(T, FLOAT)), 0),
+    "an RMS norm": (lambda s: norm(s, s.x), FUSED),
+    "a fourth power": (lambda s: norm(s, s.x, power=4), NO_MATCH),
+    "over the tokens": (lambda s: norm(s, s.x, axis=1), ["its mean is not over the last axis"]),
+    "another tensor's size": (lambda s: norm(s, s.x, of=s.Sin(s.x)), NO_MATCH),
+    "an epsilon that varies": (lambda s: norm(s, s.x, epsilon=s.g.cast(T, FLOAT)), ["its epsilon is no constant"]),
 }
 
 
 @pytest.mark.parametrize("case", NORMS)
 def test_fuse_norms(case):
-    draw, fused = NORMS[case]
-    assert counts(rewritten(draw, fuse_norms))["SimplifiedLayerNormalization"] == fused
+    draw, expected = NORMS[case]
+    assert outcome(rewritten(draw, fuse_norms), "SimplifiedLayerNormalization") == expected
 
 
 RESIDUALS = {
-    "a residual sum": (lambda s: s.Add(norm(s, total := s.Add(s.x, s.Sin(s.x))), total), 1),
-    "a bias": (lambda s: norm(s, s.Add(s.x, s.normal(WIDTH))), 0),
-    "a difference": (lambda s: norm(s, s.Sub(s.x, s.Sin(s.x))), 0),
+    "a residual sum": (lambda s: s.Add(norm(s, total := s.Add(s.x, s.Sin(s.x))), total), FUSED),
+    "a bias": (lambda s: norm(s, s.Add(s.x, s.normal(WIDTH))), ["a term of the sum is broadcast"]),
+    "a difference": (lambda s: norm(s, s.Sub(s.x, s.Sin(s.x))), NO_MATCH),
 }
 
 
 @pytest.mark.parametrize("case", RESIDUALS)
 def test_fuse_residuals(case):
-    draw, fused = RESIDUALS[case]
-    assert counts(rewritten(draw, fuse_norms, fuse_residuals))["SkipSimplifiedLayerNormalization"] == fused
+    draw, expected = RESIDUALS[case]
+    assert outcome(rewritten(draw, fuse_norms, fuse_residuals), "SkipSimplifiedLayerNormalization") == expected
 
 
 def angles(s):
@@ -184,7 +210,10 @@ def causal(s, query, key, is_real):
 def attention(s, visible=causal, *, inputs=None, extra_bias=None, weights=lambda each: each, hidden=LOWEST):
     g = s.g
     query, key, value = inputs or (s.heads(each) for each in (s.x, s.Sin(s.x), s.Cos(s.x)))
-    key, value = (g.concat([s.graph.past[name], new], 2) for name, new in (("0.key", key), ("0.value", value)))
+    key, value = (
+        g.concat([s.graph.inputs[f"past_key_values.{name}"], new], 2)
+        for name, new in (("0.key", key), ("0.value", value))
+    )
     s.graph.add_output("present.0.key", key)
     s.graph.add_output("present.0.value", value)
     places = g.reshape(s.Add(g.arange(S), T - S), (S, 1))
@@ -258,14 +287,14 @@ ATTENTIONS = {  # the kernel's window, or why the layer is left
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_fuse_attention(case):
     settings, expected = ATTENTIONS[case]
-    graph = rewritten(lambda s: attention(s, **settings), fuse_attention)
+    graph = rewritten(lambda s: attention(s, **settings), recognise_attention, fuse_attention)
     windows = [node.attributes.get_int("local_window_size", 0) for node in graph.nodes("GroupQueryAttention")]
-    assert [*windows, *graph.unfused] == [expected]
+    assert [*windows, *reasons(graph)] == [expected]
 
 
 def test_fuse_attention_leaves_weights_that_are_changed():
-    graph = rewritten(lambda s: attention(s, weights=s.Sqrt), fuse_attention)
-    assert list(graph.unfused) == ["its attention weights do more than multiply the values"]
+    graph = rewritten(lambda s: attention(s, weights=s.Sqrt), recognise_attention, fuse_attention)
+    assert reasons(graph) == ["its attention weights do more than multiply the values"]
 
 
 @pytest.mark.parametrize(("visible", "allowed"), [(causal, True), (ahead_when_far, False)])
@@ -274,7 +303,7 @@ def test_allow_parts_if_causal(visible, allowed):
         s.graph.splits_if_causal, s.graph.spec = True, dataclasses.replace(s.graph.spec, splits_calls=False)
         return attention(s, visible)
 
-    assert rewritten(draw, allow_parts_if_causal).spec.splits_calls == allowed
+    assert rewritten(draw, recognise_attention, allow_parts_if_causal).spec.splits_calls == allowed
 
 
 def rotating_attention(s, key_table=doubled):
@@ -282,7 +311,7 @@ def rotating_attention(s, key_table=doubled):
     return attention(s, inputs=(rotated(s, query), rotated(s, key, key_table), value))
 
 
-UP_TO_ROTATION = (fuse_rotations, fuse_attention, cancel_layouts, rotate_in_attention)
+UP_TO_ROTATION = (fuse_rotations, recognise_attention, fuse_attention, cancel_layouts, rotate_in_attention)
 
 
 @pytest.mark.parametrize(
@@ -303,7 +332,8 @@ def test_feed_attention_packed(order, packed):
         ]
         return attention(s, inputs=[s.heads(parts[index]) for index in order])
 
-    (node,) = rewritten(draw, fuse_attention, cancel_layouts, feed_attention_packed).nodes("GroupQueryAttention")
+    graph = rewritten(draw, recognise_attention, fuse_attention, cancel_layouts, feed_attention_packed)
+    (node,) = graph.nodes("GroupQueryAttention")
     assert (node.inputs[1] is None) == packed
 
 
@@ -333,10 +363,10 @@ def test_store_weights_turns_a_matrix_once_unless_it_is_a_table_too(tied):
     weight = s.weight("head", 50, WIDTH)
     x = s.g.op("Gather", weight, s.ids, axis=0, shape=dims(s.x)) if tied else s.x
     s.graph.add_output("logits", s.g.concat([x, s.linear(x, weight)], -1))
-    order.run_passes(s.graph, [store_weights])
+    run(s.graph, store_weights)
     assert counts(s.graph)["Transpose"] == tied
     for result in outputs_of(s.graph, SIZES):
-        assert_close(result[:, WIDTH:], result[:, :WIDTH] @ weight.meta["tensor"].numpy().T)
+        assert_close(result[:, WIDTH:], result[:, :WIDTH] @ weight_of(weight).read().numpy().T)
 
 
 @pytest.mark.parametrize(("back", "left"), [([1, 2, 0], 0), ([1, 0, 2], 2)])
@@ -374,7 +404,7 @@ def test_a_scan_becomes_a_kernel_or_a_loop(lower, op_type, delta_rule):
         f"{OURS}::LinearScan", [x, s.Sin(x), s.Cos(x), s.Neg(gate), gate if delta_rule else None, state], 2
     )
     s.graph.add_output("logits", s.g.concat([x, typed(output, FLOAT, dims(x))], -1))
-    order.run_passes(s.graph, [lower])
+    run(s.graph, lower)
     assert counts(s.graph)[op_type] == 1
     (result,) = outputs_of(s.graph, [(1, 70, 0)])
     x, found = torch.from_numpy(result[None]).chunk(2, -1)
@@ -389,5 +419,54 @@ def test_a_running_sum_is_no_scan(lower):
 
 
 def test_every_pass_is_tried_here():
-    passes = {each for chosen in order.STRUCTURE.values() for each in chosen}
-    assert [each.__name__ for each in passes if each.__name__ not in globals()] == []
+    passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
+    assert [each for each in passes if not any(each is tried for tried in globals().values())] == []
+
+
+def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():
+    before, after = rewritten(attention), rewritten(attention, recognise_attention)
+    assert len(after.attention_layers) == 2  # its Softmax, and the node that was made of it
+    assert counts(after) == counts(before)
+
+
+def test_a_rule_cannot_add_nodes_while_it_matches():
+    def check(graph, node):
+        graph.g.math("Neg", node.outputs[0])
+
+    careless = Rule(name="careless", op_types=("Sin",), pattern=itself, check=check, rewrite=lambda *_: None)
+    with pytest.raises(ExportError, match=r"The careless pass failed \(a rule made a Neg while it was matching"):
+        rewritten(lambda s: s.Sin(s.x), careless)
+
+
+def in_a_cycle(g, x):
+    result = g.math("Neg", first := g.math("Cos", x))
+    first.producer().replace_input_with(0, result)
+    return result
+
+
+def named_twice(g, x):
+    result = g.math("Neg", x)
+    result.name = x.name
+    return result
+
+
+FAULTS = {
+    "which nothing has made before it": in_a_cycle,
+    "another value is named": named_twice,
+    "its inputs differ in type": lambda g, x: g.op("Add", x, g.const(1), shape=dims(x)),
+    "does not follow from its input's": lambda g, x: g.op("Transpose", x, perm=[1, 0, 2], shape=dims(x)),
+    "its shape, \\(batch_size, total": lambda g, x: g.reshape(x, (B, T, WIDTH)),
+    "the portable target has no such kernel": lambda g, x: g.op("SimplifiedLayerNormalization", x, x, shape=dims(x)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_verifier_names_the_pass_that_broke_the_graph(fault):
+    def breaking(graph):
+        graph.g.graph.outputs[0] = FAULTS[fault](graph.g, graph.output("logits"))
+        return True
+
+    s = Sketch(target="portable")
+    s.graph.add_output("logits", s.x)
+    with pytest.raises(ExportError, match=f"The breaking pass failed .*{fault}"):
+        run(s.graph, breaking)

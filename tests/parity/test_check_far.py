@@ -28,8 +28,7 @@ from models.tiny import tiny_model
 @pytest.fixture(autouse=True)
 def no_blame(monkeypatch):
     """Blame exports the model again for each failure, and has tests of its own."""
-    monkeypatch.setattr("exportkit.pipeline.checker.blame_stages", lambda *arguments: None)
-    monkeypatch.setattr("exportkit.pipeline.checker.Checker._cleared_by_rebuilding", lambda *arguments: False)
+    monkeypatch.setattr("exportkit.pipeline.blame.blame", lambda *arguments: None)
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from exportkit.lowering.passes import order
 from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.patching import engine
 from exportkit.patching.patch import MODELS, Patch, Replace, to
+from exportkit.targets import Kernel
 from models.tiny import tiny_model
 
 
@@ -75,7 +76,7 @@ def test_a_failed_export_publishes_nothing_and_names_the_stage(out, monkeypatch)
         node = graph.nodes("GroupQueryAttention")[0]
         node.attributes["scale"] = type(node.attributes["scale"])("scale", node.attributes["scale"].type, 0.3)
 
-    monkeypatch.setitem(order.STRUCTURE, "ort", (*order.STRUCTURE["ort"], wrong_scale))
+    monkeypatch.setattr(order, "STRUCTURE", (*order.STRUCTURE, order.Step(wrong_scale, Kernel.ATTENTION)))
     with pytest.raises(exportkit.ParityError, match="first wrong stage: fused ONNX") as caught:
         exportkit.export(tiny_model("llama", num_hidden_layers=1), out)
     assert caught.value.exit_status == 1

@@ -11,7 +11,7 @@ from helpers import copy_of, save_checkpoint
 import exportkit
 from exportkit.loading.fingerprints import changed_weights, fingerprints
 from exportkit.loading.weights import Skeleton
-from exportkit.pipeline import checker
+from exportkit.pipeline import blame, checker
 from exportkit.precision import blocks, calibrate, nbits
 from models.tiny import tiny_model
 
@@ -55,7 +55,8 @@ def test_a_change_far_below_the_rounding_fails_by_name(kind, exports):
 def test_a_fingerprint_sees_every_pattern_of_change_and_not_the_last_bit():
     torch.manual_seed(0)
     layer = torch.nn.Linear(96, 64, bias=False).requires_grad_(False)
-    recorded, weight = fingerprints(Skeleton(layer), layer.parameters()), layer.weight.clone()
+    skeleton, weight = Skeleton(layer), layer.weight.clone()
+    recorded = fingerprints(skeleton, skeleton.weights.values())
 
     def changed(values):
         layer.weight.copy_(values)
@@ -138,14 +139,13 @@ def test_a_faulty_quantizer_is_not_its_own_reference(fault, kind, out, monkeypat
 
 @pytest.mark.slow
 def test_two_swapped_matrices_are_not_published(out, monkeypatch):
-    model, matrix = small_model(), nbits._matrix
-    names = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+    model = small_model()
+    weights, names = Skeleton(model).weights, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
-    def swapped(graph, weight):
-        other = ".".join(names.get(part, part) for part in weight.name.split("."))
-        return nbits.Matrix(graph.skeleton, graph.skeleton.model.get_parameter(other), matrix(graph, weight).transposed)
+    def swapped(value):
+        return weights[".".join(names.get(part, part) for part in value.name.split("."))]
 
-    monkeypatch.setattr(nbits, "_matrix", swapped)
+    monkeypatch.setattr(nbits, "weight_of", swapped)
     with pytest.raises(exportkit.ParityError, match=r"codes stored for model.layers.0.mlp.\w+_proj.weight and 1 more"):
         exportkit.export(model, out, quantize="int8")
     assert not out.exists()
@@ -179,7 +179,7 @@ def test_a_kl_that_cannot_be_measured_fails(exports, monkeypatch):
 
 
 def test_a_failure_in_blame_keeps_the_report(exported, monkeypatch):
-    monkeypatch.setattr(checker.Checker, "_cleared_by_rebuilding", broken)
+    monkeypatch.setattr(blame, "_new_export_passes", broken)
     report = exportkit.check(exported()[1], tiny_model("llama", seed=1), **QUICK)
     assert report.failures[-1].divergence
     assert "raised OSError: out of order" in report.notes[-1]

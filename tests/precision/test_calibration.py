@@ -36,13 +36,13 @@ def respelled(model, spellings):
 def test_streaming_sees_each_spelling_with_the_true_weights(tmp_path):
     model = tiny_model("llama", num_hidden_layers=2, hidden_size=256, intermediate_size=288)
     skeleton = open_source(save_checkpoint(model, tmp_path / "source")).skeleton()
-    assert skeleton.stored
+    assert skeleton.placeholders
     names, seen = respelled(skeleton.model, list(SPELLINGS.values())), {}
-    run = Streaming(skeleton, on_input=lambda matrix, x: seen.update({id(matrix.tensor): (matrix.shape, x.shape[-1])}))
+    run = Streaming(skeleton, on_input=lambda matrix, x: seen.update({matrix.weight: (matrix.shape, x.shape[-1])}))
     assert_close(run.run(tokens(2, 5))["logits"], model(tokens(2, 5)).logits)
     for name in names:
-        weight = skeleton.model.get_parameter(name)
-        assert seen[id(weight)] == (weight.shape, weight.shape[1]), name
+        weight = skeleton.weights[name]
+        assert seen[weight] == (weight.shape, weight.shape[1]), name
 
 
 def float_matrices(folder):

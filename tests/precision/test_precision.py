@@ -13,8 +13,7 @@ from helpers import assert_all_passed, graph_of, operators, save_checkpoint, tok
 
 import exportkit
 from exportkit.contract.manifest import Manifest
-from exportkit.pipeline import build as building
-from exportkit.precision import blocks
+from exportkit.precision import blocks, quantizer
 from exportkit.precision.nbits import store_in_blocks
 from exportkit.tasks import texts
 from models.tiny import tiny_model
@@ -90,8 +89,9 @@ def test_a_fault_made_while_quantizing_is_blamed_on_that_stage(out, monkeypatch)
     def with_wrong_scale(graph, calibration):
         store_in_blocks(graph, calibration)
         graph.nodes("GroupQueryAttention")[0].attributes["scale"] = onnx_ir.AttrFloat32("scale", 0.3)
+        return True
 
-    monkeypatch.setattr(building, "store_in_blocks", with_wrong_scale)
+    monkeypatch.setattr(quantizer, "store_in_blocks", with_wrong_scale)
     with pytest.raises(exportkit.ParityError, match="first wrong stage: quantized"):
         exportkit.export(tiny_model("llama", num_hidden_layers=1), out, quantize="int8")
 

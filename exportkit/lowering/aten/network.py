@@ -11,10 +11,8 @@ import sympy
 
 from exportkit.lowering.aten.table import OPERATORS, Result, along_an_axis, translates
 from exportkit.lowering.emitter import BOOL, DOUBLE, FLOAT, OURS, Emitter, Value, broadcast, dims, made_by, typed
-
-
-def is_weight(value: Value) -> bool:
-    return "tensor" in value.meta
+from exportkit.lowering.nodes import LINEAR_SCAN, Linear
+from exportkit.lowering.tensors import is_weight
 
 
 @translates("matmul", "mm", "bmm")
@@ -34,7 +32,7 @@ def matmul(g: Emitter, out: Any, x: Value, y: Value) -> Value:
         unflat = made_by(x, "Reshape")
         if unflat and len(left) == 2 and dims(unflat.inputs[0])[-1] == left[-1]:
             x = unflat.inputs[0]
-        product = g.op(f"{OURS}::Linear", x, weight, transposed=int(not swapped), shape=(*dims(x)[:-1], right[-1]))
+        product = Linear(x, (weight,), transposed=not swapped).emit(g)
         return g.reshape(product, shape)
     return g.op("MatMul", x, y, shape=shape)
 
@@ -48,7 +46,7 @@ def _biased(g: Emitter, product: Value, bias: Value | None) -> Value:
     if bias is None:
         return product
     flattened = made_by(product, "Reshape")
-    if flattened and len(dims(bias)) == 1 and made_by(flattened.inputs[0], "Linear"):
+    if flattened and len(dims(bias)) == 1 and made_by(flattened.inputs[0], Linear.OP_TYPE):
         return g.reshape(g.math("Add", flattened.inputs[0], bias), dims(product))
     return g.math("Add", product, bias)
 
@@ -191,5 +189,5 @@ def _repeated_heads(g: Emitter, x: Value, heads: int) -> Value:
 
 @translates("linear_scan")
 def _linear_scan(g: Emitter, out: list[Result], *inputs: Value | None) -> list[Value]:
-    values = g.node(f"{OURS}::LinearScan", inputs, 2)
+    values = g.node(f"{OURS}::{LINEAR_SCAN}", inputs, 2)
     return [typed(value, part.dtype, part.dims) for value, part in zip(values, out, strict=True)]

@@ -1,122 +1,138 @@
-"""Attention, with its cache, as onnxruntime's GroupQueryAttention.
+"""Lower each `Attention` node: with its cache as onnxruntime's GroupQueryAttention, or to the model's own operators.
 
-Every row is given the full length, and the model's own mask goes in `attention_bias`. That is right for any padding.
+The kernel is given every row at the full length, and the model's own mask as `attention_bias`. That is right for any
+padding.
 """
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 
-import sympy
+import onnx_ir as ir
 
-from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Emitter, Value, dims, made_by, typed
+from exportkit.contract.state import KEY
+from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Value, dims, made_by, operands, typed
 from exportkit.lowering.graph import Graph, ancestors
-from exportkit.lowering.match import NoMatch
+from exportkit.lowering.nodes import Attention
 from exportkit.lowering.passes.attention_mask import established_window
-from exportkit.lowering.passes.attention_pattern import Attention, Scores, read_attention
+from exportkit.lowering.rules import Refusal, Rule, itself, require
+from exportkit.targets import Kernel
+from exportkit.targets import group_query_attention as gqa
 from exportkit.tracing.sizes import B, S, T
 
 
-def _appended(graph: Graph, present: Value) -> tuple[Value, Value]:
-    """The past input and the new entries, if attention reads the cache just as the graph returns it."""
-    if made_by(present, "GroupQueryAttention"):
-        raise NoMatch("it reads the cache that other attention has written")
+def _past_and_new(graph: Graph, present: Value) -> tuple[Value, Value]:
+    """Raises Refusal unless attention reads the cache just as the graph returns it: the past, then the new entries."""
+    require(not made_by(present, gqa.OP_TYPE), "it reads the cache that other attention has written")
     joined = made_by(present, "Concat")
-    slot = joined.inputs[0].meta.get("slot") if joined and len(joined.inputs) == 2 else None
-    if slot is None or len(dims(present)) != 4 or graph.output(slot.present) is not present:
-        raise NoMatch("its keys or values change between the cache and attention")
-    return joined.inputs[0], joined.inputs[1]
+    if joined and len(joined.inputs) == 2 and len(dims(present)) == 4:
+        past, new = operands(joined)
+        slot = next((slot for slot in graph.spec.growing if graph.inputs[slot.past] is past), None)
+        if slot and graph.output(slot.present) is present:
+            return past, new
+    raise Refusal("its keys or values change between the cache and attention")
 
 
-def _window(graph: Graph, bias: Value) -> int | None:
+def _window(graph: Graph, attention: Attention) -> int | None:
     """The kernel skips keys outside a window. The bias hides them too, so this only saves time."""
-    if "window" not in bias.meta:  # many layers share one mask
-        bias.meta["window"] = established_window(graph, bias)
-    return bias.meta["window"]
+    if attention.bias is None:
+        raise Refusal("it has no mask")
+    return established_window(graph, attention.bias)
 
 
-def _heads(scores: Scores) -> int:
-    return int(sympy.simplify(math.prod(dims(scores.query)[:-2]) / B))
+def _check(graph: Graph, node: ir.Node) -> None:
+    attention = Attention.of(node)
+    (_, key), (_, value) = _past_and_new(graph, attention.key), _past_and_new(graph, attention.value)
+    size = dims(key)[-1]
+    require(dims(value) == dims(key), "its keys and values differ in width")
+    require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
+    before_mask = set(ancestors([attention.bias] if attention.bias else []))
+    require(not {attention.key.producer(), attention.value.producer()} & before_mask, "its mask depends on its cache")
+    require(
+        graph.spec.splits_calls or not graph.target.appends_by_row,
+        f"the {graph.target.name} kernel takes a second turn a row at a time, and this model needs the whole call",
+    )
+    _window(graph, attention)
 
 
-def _bias(g: Emitter, scores: Scores) -> Value:
-    heads = _heads(scores)
-    if not scores.biases:
-        raise NoMatch("it has no mask")
+def _to_kernel(graph: Graph, node: ir.Node) -> None:
+    g, attention = graph.g, Attention.of(node)
+    (past_key, key), (past_value, value) = _past_and_new(graph, attention.key), _past_and_new(graph, attention.value)
+    heads, (_, kv_heads, _, size) = dims(attention.query)[1], dims(key)
 
-    def four_axes(bias: Value) -> Value:
-        shape = dims(bias)
-        if len(shape) == 3 and shape[0] == B * heads:
-            return g.reshape(bias, (B, heads, *shape[1:]))
-        return g.reshape(bias, (1,) * (4 - len(shape)) + shape)
+    def by_token(by_head: Value) -> Value:
+        return g.flatten(g.swap(by_head, 1, 2), 2)
 
-    total = reduce(lambda left, right: g.math("Add", left, right), map(four_axes, scores.biases))
-    return g.expand(total, (*dims(total)[:2], S, T))
-
-
-def _fuse(graph: Graph, found: Attention) -> None:
-    g, scores = graph.g, found.scores
-    (past_key, key), (past_value, value) = _appended(graph, found.key), _appended(graph, found.value)
-    _, kv_heads, _, size = dims(key)
-    heads = _heads(scores)
-    if dims(value) != dims(key):
-        raise NoMatch("its keys and values differ in width")
-    if size % 8:
-        raise NoMatch(f"its head size, {size}, is no multiple of 8")
-    if {found.key.producer(), found.value.producer()} & set(ancestors(scores.biases)):
-        raise NoMatch("its mask depends on its cache")
-    if graph.options.target == "web" and not graph.spec.splits_calls:
-        raise NoMatch("the web kernel takes a second turn a row at a time, and this model needs the whole call")
-    bias = _bias(g, scores)
-    window = _window(graph, bias)
-
-    query = g.reshape(scores.query, (B, heads, S, size))
-    inputs: list[Value | None] = [g.flatten(g.swap(each, 1, 2), 2) for each in (query, key, value)]
-    inputs += [past_key, past_value, g.expand(g.cast(T - 1, INT32), (B,)), g.cast(T, INT32), None, None, None]
-    inputs += [bias, found.sink]
-    if graph.options.target == "ort":  # query_seqlens admits several tokens onto a past at batch > 1
-        inputs += [None] * 4 + [g.expand(g.cast(S, INT32), (B,))]
+    inputs = {
+        gqa.Input.QUERY: by_token(attention.query),
+        gqa.Input.KEY: by_token(key),
+        gqa.Input.VALUE: by_token(value),
+        gqa.Input.PAST_KEY: past_key,
+        gqa.Input.PAST_VALUE: past_value,
+        gqa.Input.SEQLENS_K: g.expand(g.cast(T - 1, INT32), (B,)),
+        gqa.Input.TOTAL_SEQUENCE_LENGTH: g.cast(T, INT32),
+        gqa.Input.ATTENTION_BIAS: attention.bias,
+        gqa.Input.HEAD_SINK: attention.sink,
+    }
+    if graph.target.has(Kernel.QUERY_SEQLENS):
+        inputs[gqa.Input.QUERY_SEQLENS] = g.expand(g.cast(S, INT32), (B,))
     output, present_key, present_value = g.node(
-        f"{MICROSOFT}::GroupQueryAttention",
-        inputs,
+        f"{MICROSOFT}::{gqa.OP_TYPE}",
+        gqa.in_order(inputs),
         3,
         num_heads=heads,
         kv_num_heads=kv_heads,
-        scale=float(scores.scale),
-        softcap=scores.softcap,
-        local_window_size=window,
+        scale=attention.scale,
+        softcap=attention.softcap,
+        local_window_size=_window(graph, attention),
     )
     by_head = g.swap(g.reshape(typed(output, FLOAT, (B, S, heads * size)), (B, S, heads, size)), 1, 2)
-    graph.replace(found.output, g.reshape(by_head, dims(found.output)))
-    graph.replace(found.key, present_key)
-    graph.replace(found.value, present_value)
-    graph.count("attention")
+    graph.replace(node.outputs[0], g.reshape(by_head, dims(node.outputs[0])))
+    graph.replace(attention.key, present_key)
+    graph.replace(attention.value, present_value)
 
 
-def allow_parts_if_causal(graph: Graph) -> None:
+_FUSE = Rule(
+    name=gqa.FUSION, op_types=(Attention.OP_TYPE,), pattern=itself, check=_check, rewrite=_to_kernel, is_fusion=True
+)
+
+
+def _unfused(graph: Graph) -> dict[int, str]:
+    """Why, by layer."""
+    layers = graph.attention_layers
+    return dict(sorted((layers[each.node], each.reason) for each in graph.refusals if each.node in layers))
+
+
+def fuse_attention(graph: Graph) -> bool:
+    changed = _FUSE(graph)
+    layers_by_reason = defaultdict(list)
+    for layer, reason in _unfused(graph).items():
+        layers_by_reason[reason].append(str(layer))
+    for reason, layers in layers_by_reason.items():
+        noun = "layers" if len(layers) > 1 else "layer"
+        graph.note(f"Standard operators in attention {noun} {', '.join(layers)}: {reason}.")
+    if not graph.attention_layers and any(slot.role is KEY for slot in graph.spec.slots):
+        graph.note("Standard operators in attention: it has no softmax over [new tokens, all tokens].")
+    return changed
+
+
+def _to_own_operators(graph: Graph, node: ir.Node) -> None:
+    graph.replace(node.outputs[0], Attention.of(node).spelled_out)
+
+
+spell_out_attention = Rule(
+    name="standard attention", op_types=(Attention.OP_TYPE,), pattern=itself, rewrite=_to_own_operators
+)
+
+
+def allow_parts_if_causal(graph: Graph) -> bool:
     """A token that sees later ones would miss those in the next chunk."""
-    if not graph.splits_if_causal:
-        return
-    with suppress(NoMatch):
-        found = [each for node in graph.nodes("Softmax") if (each := read_attention(graph.g, node.outputs[0]))]
-        for attention in found:
-            _window(graph, _bias(graph.g, attention.scores))
-        graph.spec = replace(graph.spec, splits_calls=bool(found))
-
-
-def fuse_attention(graph: Graph) -> None:
-    index = 0
-    for node in graph.nodes("Softmax"):
-        try:
-            found = read_attention(graph.g, node.outputs[0])
-            if found is None:
-                continue
-            _fuse(graph, found)
-        except NoMatch as reason:
-            graph.unfused[str(reason)].append(index)
-        index += 1
-    if not index and any(slot.name == "key" for slot in graph.spec.slots):
-        graph.facts.notes.append("Standard operators in attention: it has no softmax over [new tokens, all tokens].")
+    nodes = graph.nodes(Attention.OP_TYPE)
+    if graph.splits_if_causal and nodes and not _unfused(graph):
+        with suppress(Refusal):
+            for node in nodes:
+                _window(graph, Attention.of(node))
+            graph.spec = replace(graph.spec, splits_calls=True)
+    return False

@@ -2,21 +2,63 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import Emitter, Value, dims, made_by
+from exportkit.lowering.emitter import Emitter, Value, dims, made_by, operands
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.match import operands
+from exportkit.lowering.patterns import pairs
+from exportkit.lowering.rules import Rule, require
+from exportkit.targets.group_query_attention import OP_TYPE, Input, input_at
 from exportkit.tracing.sizes import T
 
-_COS, _SIN, _POSITIONS, _QUERY_SEQLENS = 7, 8, 9, 16
+
+def _set_inputs(node: ir.Node, inputs: Mapping[Input, Value | None]) -> None:
+    for place, value in inputs.items():
+        node.replace_input_with(place, value)
 
 
-def _set_inputs(node: Any, inputs: dict[int, Value | None]) -> None:
-    for index, value in inputs.items():
-        node.replace_input_with(index, value)
+class _Rotation(NamedTuple):
+    """A RotaryEmbedding node."""
+
+    x: Value
+    positions: Value
+    cos: Value
+    sin: Value
+    interleaved: int
+    width: int
+
+    @classmethod
+    def of(cls, node: ir.Node) -> _Rotation:
+        x, positions, cos, sin = operands(node)
+        interleaved, width = (node.attributes[name].as_int() for name in ("interleaved", "rotary_embedding_dim"))
+        return cls(x, positions, cos, sin, interleaved, width)
+
+
+class _Rotated(NamedTuple):
+    attention: ir.Node
+    query: _Rotation
+    key: _Rotation
+
+
+def _rotated_inputs(node: ir.Node) -> Iterator[_Rotated]:
+    query, key = (made_by(node.inputs[place], "RotaryEmbedding") for place in (Input.QUERY, Input.KEY))
+    if query and key:
+        yield _Rotated(node, _Rotation.of(query), _Rotation.of(key))
+
+
+def _check_rotation(graph: Graph, match: _Rotated) -> None:
+    node, query, key = match
+    require(graph.options.dtype == "fp32", "the tables would be rounded too")
+    require(
+        input_at(node.inputs, Input.QUERY_SEQLENS),
+        "without query_seqlens, the kernel gives every row of a prompt the positions of row 0",
+    )
+    require(query._replace(x=key.x) == key, "the queries and the keys are not turned alike")
+    require(query.width % 16 == 0, "the kernel rotates only widths that are multiples of 16")
+    require(query.width * node.attributes["num_heads"].as_int() == dims(query.x)[-1], "it turns other heads")
 
 
 def _long_enough(g: Emitter, table: Value) -> Value:
@@ -24,43 +66,65 @@ def _long_enough(g: Emitter, table: Value) -> Value:
     return g.op("Pad", table, g.sizes((0, 0, T, 0)))
 
 
-def _settings(rotation: Any) -> tuple[Any, ...]:
-    return (
-        *rotation.inputs[1:],
-        *(rotation.attributes[name].value for name in ("interleaved", "rotary_embedding_dim")),
-    )
+def _rotate_inside(graph: Graph, match: _Rotated) -> None:
+    node, query, key = match
+    inputs = {
+        Input.QUERY: query.x,
+        Input.KEY: key.x,
+        Input.COS_CACHE: _long_enough(graph.g, query.cos),
+        Input.SIN_CACHE: _long_enough(graph.g, query.sin),
+        Input.POSITION_IDS: query.positions,
+    }
+    _set_inputs(node, inputs)
+    node.attributes.add(ir.AttrInt64("do_rotary", 1))
+    node.attributes.add(ir.AttrInt64("rotary_interleaved", query.interleaved))
 
 
-def rotate_in_attention(graph: Graph) -> None:
-    """Only with `query_seqlens`: without it, the kernel gives every row of a prompt the positions of row 0."""
-    if graph.options.dtype != "fp32":  # the tables would be rounded too
-        return
-    for node in graph.nodes("GroupQueryAttention"):
-        query, key = (made_by(each, "RotaryEmbedding") for each in node.inputs[:2])
-        if len(node.inputs) <= _QUERY_SEQLENS or not query or not key or _settings(query) != _settings(key):
-            continue
-        positions, cos, sin, interleaved, width = _settings(query)
-        if width % 16 == 0 and width * node.attributes["num_heads"].value == dims(node.inputs[0])[-1]:
-            tables = {_COS: _long_enough(graph.g, cos), _SIN: _long_enough(graph.g, sin), _POSITIONS: positions}
-            _set_inputs(node, {0: query.inputs[0], 1: key.inputs[0], **tables})
-            node.attributes.add(ir.AttrInt64("do_rotary", 1))
-            node.attributes.add(ir.AttrInt64("rotary_interleaved", interleaved))
+rotate_in_attention = Rule(
+    name="rotation in attention",
+    op_types=(OP_TYPE,),
+    pattern=_rotated_inputs,
+    check=_check_rotation,
+    rewrite=_rotate_inside,
+)
 
 
-def _whole(g: Emitter, parts: list[Value]) -> Value | None:
-    """The tensor whose last axis these are the parts of, with the bias that each one got."""
-    split = made_by(parts[0], "Split")
-    if split and list(split.outputs) == parts and split.attributes["axis"].value in (-1, 2):
-        return split.inputs[0]
-    biased = [
-        next((pair for pair in operands(part, "Add") if dims(pair[1]) == dims(part)[-1:]), None) for part in parts
-    ]
-    found = [pair for pair in biased if pair and pair[1].is_initializer()]
-    whole = _whole(g, [part for part, _ in found]) if len(found) == len(parts) else None
-    return None if whole is None else g.math("Add", whole, g.concat([bias for _, bias in found], 0))
+class _Packed(NamedTuple):
+    attention: ir.Node
+    split: ir.Node
+    parts: list[Value]  # the query, the key and the value, before their biases
+    biases: list[list[Value]]  # one for each of the three, as often as biases are added
 
 
-def feed_attention_packed(graph: Graph) -> None:
-    for node in graph.nodes("GroupQueryAttention"):
-        if (whole := _whole(graph.g, list(node.inputs[:3]))) is not None:
-            _set_inputs(node, {0: whole, 1: None, 2: None})
+def _without_biases(parts: Sequence[Value]) -> tuple[list[Value], list[Value]] | None:
+    """If each part is `x + bias`: every x, and every bias."""
+    sums = [next((pair for pair in pairs(part, "Add") if dims(pair[1]) == dims(part)[-1:]), None) for part in parts]
+    stored = [pair for pair in sums if pair and pair[1].is_initializer()]
+    return ([x for x, _ in stored], [bias for _, bias in stored]) if len(stored) == len(parts) else None
+
+
+def _split_inputs(node: ir.Node) -> Iterator[_Packed]:
+    parts = [value for value in node.inputs[: Input.VALUE + 1] if value is not None]
+    biases: list[list[Value]] = []
+    while biased := _without_biases(parts):
+        parts = biased[0]
+        biases.insert(0, biased[1])
+    if split := made_by(parts[0], "Split"):
+        yield _Packed(node, split, parts, biases)
+
+
+def _check_split(graph: Graph, match: _Packed) -> None:
+    require(list(match.split.outputs) == match.parts, "the parts are not the query, the key and the value, in order")
+    require(match.split.attributes["axis"].value in (-1, 2), "the split is not along the width")
+
+
+def _feed_packed(graph: Graph, match: _Packed) -> None:
+    packed = operands(match.split)[0]
+    for biases in match.biases:
+        packed = graph.g.math("Add", packed, graph.g.concat(biases, 0))
+    _set_inputs(match.attention, {Input.QUERY: packed, Input.KEY: None, Input.VALUE: None})
+
+
+feed_attention_packed = Rule(
+    name="packed attention inputs", op_types=(OP_TYPE,), pattern=_split_inputs, check=_check_split, rewrite=_feed_packed
+)

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import z3
 
+from exportkit.contract.signature import ATTENTION_MASK
+from exportkit.contract.spec import SLIDING_WINDOW
 from exportkit.lowering.elements import ORDINARY, Elements
 from exportkit.lowering.emitter import Value, dims
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.match import NoMatch
 from exportkit.lowering.passes.attention_pattern import HIDDEN
+from exportkit.lowering.rules import Refusal
 from exportkit.tracing.sizes import B, S
 from exportkit.tracing.solver import Term
 
@@ -22,7 +24,7 @@ _FINITE = -1000 * ORDINARY  # below this, a bias absorbs the score that it is ad
 
 class _Mask:
     def __init__(self, graph: Graph, bias: Value) -> None:
-        padding = graph.token_inputs[1]
+        padding = graph.inputs[ATTENTION_MASK]
         elements = Elements(padding)
         self._solver = solver = elements.solver
         (row, head, query, self.key), self._inside = elements.any_index((B, *dims(bias)[1:]))
@@ -36,14 +38,19 @@ class _Mask:
 
 
 def established_window(graph: Graph, bias: Value) -> int | None:
-    """The window outside which `bias` [B or 1, heads or 1, S, T] hides all keys. Raises NoMatch unless it is causal."""
-    mask = _Mask(graph, bias)
+    """The window outside which `bias` [B or 1, heads or 1, S, T] hides all keys. Raises Refusal unless it is causal."""
+    if "window" not in bias.meta:  # many layers share one mask
+        bias.meta["window"] = _proved_window(graph, _Mask(graph, bias))
+    return bias.meta["window"]
+
+
+def _proved_window(graph: Graph, mask: _Mask) -> int | None:
     queries = []
     if not mask.hides(mask.key > mask.own):
         queries = [mask.is_real]
         if not mask.hides(mask.key > mask.own, *queries):
-            raise NoMatch("its mask is not known to be causal at every length")
+            raise Refusal("its mask is not known to be causal at every length")
         if not mask.hides(z3.Not(mask.key_is_real), *queries):
-            raise NoMatch("its mask is not known to hide the padding at every length")
-    window = graph.spec.thresholds.get("sliding-window")
+            raise Refusal("its mask is not known to hide the padding at every length")
+    window = graph.spec.thresholds.get(SLIDING_WINDOW)
     return window if window and mask.hides(mask.key <= mask.own - window, *queries) else None

@@ -1,123 +1,255 @@
-"""Read one layer's attention out of the standard operators that its own code traced to."""
+"""Recognise attention in the standard operators that a layer's own code traced to, and make it one node.
+
+This reads what the code computed, and never the model's config. The node says nothing of causality or of the cache:
+each kernel's own rule establishes what that kernel assumes.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
+import sympy
 
-from exportkit.lowering.emitter import FLOAT, RESHAPES, Emitter, Value, dims, made_by, scalar
-from exportkit.lowering.match import NoMatch, last_axis_slice, only_user, operands
+from exportkit.lowering.emitter import (
+    FLOAT,
+    RESHAPES,
+    Dims,
+    Emitter,
+    Value,
+    dims,
+    has_dims,
+    made_by,
+    operands,
+    reshaped_from,
+    scalar,
+)
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.nodes import Attention
+from exportkit.lowering.patterns import last_axis_slice, only_user, pairs
+from exportkit.lowering.rules import Refusal, Rule, require
 from exportkit.tracing.sizes import B, S, T
 
 LOWEST = float(np.finfo(np.float32).min)
 HIDDEN = -1e4  # a bias at or below this hides a key
 
 
+class _Regrouping(NamedTuple):
+    """Some models merge the batch and the heads for the product, and part them again after it."""
+
+    before: Dims
+    after: Dims
+
+
 @dataclass(frozen=True)
-class Scores:
+class _Bias:
+    """Something that the code adds to the scores, and what it does to the sum afterwards."""
+
+    source: Value
+    shown_where: bool | None = None  # if `source` is a condition: its value for the keys that stay visible
+    later: tuple[float | _Regrouping, ...] = ()  # a number is a factor
+
+    def then(self, step: float | _Regrouping) -> _Bias:
+        return replace(self, later=(*self.later, step))
+
+
+@dataclass(frozen=True)
+class _Scores:
     """softcap * tanh(query . key * scale / softcap) + the sum of the biases"""
 
     query: Value
-    key: Value  # transposed
+    transposed_key: Value
     scale: float = 1.0
     softcap: float | None = None
-    biases: tuple[Value, ...] = field(default=())
+    biases: tuple[_Bias, ...] = ()
+
+    def plus(self, bias: _Bias) -> _Scores:
+        return replace(self, biases=(*self.biases, bias))
+
+    def times(self, factor: float) -> _Scores:
+        softcap = self.softcap and self.softcap * factor
+        biases = tuple(bias.then(factor) for bias in self.biases)
+        return replace(self, scale=self.scale * factor, softcap=softcap, biases=biases)
 
 
 @dataclass(frozen=True)
-class Attention:
-    scores: Scores
-    key: Value
+class _Match:
+    softmax: ir.Node
+    scores: _Scores
+    key: Value | None  # None if the graph has it only transposed
     value: Value
-    sink: Value | None
-    output: Value  # [B, heads, S, head_size], or with the first two merged
+    sink: Value | None  # [1, heads, 1, 1]
+    output: Value  # [B, heads, S, size], or with the first two merged
+
+    @property
+    def heads(self) -> sympy.Expr:
+        return sympy.cancel(math.prod(dims(self.scores.query)[:-2]) / B)
 
 
-def _times(g: Emitter, scores: Scores, factor: float) -> Scores:
-    softcap = scores.softcap and scores.softcap * factor
-    biases = tuple(g.math("Mul", bias, factor) for bias in scores.biases)
-    return replace(scores, scale=scores.scale * factor, softcap=softcap, biases=biases)
-
-
-def _scores(g: Emitter, value: Value) -> Scores | None:
-    if (value.meta.get("dims") or ())[-2:] != (S, T):
-        return None
-    if product := made_by(value, "MatMul"):
-        return Scores(*product.inputs)
-    if (node := made_by(value, *RESHAPES)) and (inner := _scores(g, node.inputs[0])):
-        # some models merge the batch and the heads for the product
-        biases = tuple(g.reshape(g.expand(bias, dims(node.inputs[0])), dims(value)) for bias in inner.biases)
-        return replace(inner, biases=biases)
-    if (node := made_by(value, "Tanh")) and (inner := _scores(g, node.inputs[0])):
-        return None if inner.biases or inner.softcap else replace(inner, softcap=1.0)
-    if node := made_by(value, "Where"):
-        for kept, (then, otherwise) in ((1, (0, LOWEST)), (2, (LOWEST, 0))):
-            if (scalar(node.inputs[3 - kept]) or 0) <= HIDDEN and (inner := _scores(g, node.inputs[kept])):
-                return replace(inner, biases=(*inner.biases, g.where(node.inputs[0], then, otherwise, FLOAT)))
-    for op_type in ("Add", "Mul", "Div", "Max"):
-        for left, right in operands(value, op_type):
-            number = scalar(right)
-            if (op_type != "Add" and number is None) or not (inner := _scores(g, left)):
-                continue
-            if op_type == "Add":
-                return replace(inner, biases=(*inner.biases, right))
-            if op_type == "Max" and number and number <= LOWEST:
-                return inner
-            if op_type != "Max" and number and number > 0:
-                return _times(g, inner, number if op_type == "Mul" else 1 / number)
+def _masked_scores(where: ir.Node) -> _Scores | None:
+    """where(shown, scores, lowest), or where(hidden, lowest, scores)"""
+    condition, if_true, if_false = operands(where)
+    for shown_where, kept, fill in ((True, if_true, if_false), (False, if_false, if_true)):
+        if (scalar(fill) or 0) <= HIDDEN and (inner := _scores(kept)):
+            return inner.plus(_Bias(condition, shown_where))
     return None
 
 
-def _without_sink(g: Emitter, logits: Value) -> tuple[Value, Value | None]:
-    """Undo `cat(scores, sinks) - max`, and return the sinks as [heads]."""
-    for shifted, largest in operands(logits, "Sub"):
+def _arithmetic_on_scores(value: Value) -> _Scores | None:
+    for scores, bias in pairs(value, "Add"):
+        if inner := _scores(scores):
+            return inner.plus(_Bias(bias))
+    for scores, factor in pairs(value, "Mul"):
+        if (number := scalar(factor) or 0) > 0 and (inner := _scores(scores)):
+            return inner.times(number)
+    for scores, divisor in pairs(value, "Div"):
+        if (number := scalar(divisor) or 0) > 0 and (inner := _scores(scores)):
+            return inner.times(1 / number)
+    for scores, floor in pairs(value, "Max"):
+        if (scalar(floor) or 0) <= LOWEST and (inner := _scores(scores)):
+            return inner
+    return None
+
+
+def _scores(value: Value) -> _Scores | None:
+    if not has_dims(value) or dims(value)[-2:] != (S, T):
+        return None
+    if product := made_by(value, "MatMul"):
+        query, transposed_key = operands(product)
+        return _Scores(query, transposed_key)
+    if (node := made_by(value, *RESHAPES)) and (inner := _scores(node.inputs[0])):
+        regrouping = _Regrouping(dims(node.inputs[0]), dims(value))
+        return replace(inner, biases=tuple(bias.then(regrouping) for bias in inner.biases))
+    if (node := made_by(value, "Tanh")) and (inner := _scores(node.inputs[0])):
+        return None if inner.biases or inner.softcap else replace(inner, softcap=1.0)
+    if node := made_by(value, "Where"):
+        return _masked_scores(node)
+    return _arithmetic_on_scores(value)
+
+
+def _without_sink(logits: Value) -> tuple[Value, Value | None]:
+    """The scores and the sinks in `cat(scores, sinks) - max`."""
+    for shifted, largest in pairs(logits, "Sub"):
         if (node := made_by(largest, "ReduceMax")) and node.inputs[0] is shifted and dims(largest)[-1] == 1:
             logits = shifted
     joined = made_by(logits, "Concat")
     if not joined or len(joined.inputs) != 2 or dims(joined.inputs[1])[-1] != 1:
         return logits, None
-    sink = joined.inputs[1]
+    scores, sink = operands(joined)
     while node := made_by(sink, "Expand"):
         sink = node.inputs[0]
-    if dims(sink) != (1, dims(logits)[1], 1, 1):
-        raise NoMatch("its attention sinks vary by token")
-    return joined.inputs[0], g.flatten(sink, 0)
+    require(dims(sink) == (1, dims(logits)[1], 1, 1), "its attention sinks vary by token")
+    return scores, sink
 
 
-def _ungrouped(g: Emitter, value: Value) -> Value:
-    """Undo the repetition of keys or values for grouped heads, and any merging of the batch with the heads."""
+def _ungrouped(value: Value) -> Value:
+    """Keys or values before their repetition for grouped heads, and before any merging of the batch with the heads."""
     node = made_by(value, *RESHAPES)
     if node and (spread := made_by(node.inputs[0], "Expand")):
-        shape = dims(spread.inputs[0])
+        shape = dims(spread.inputs[0])  # [B, groups, 1, T, size]
         if len(shape) == 5 and shape[2] == 1 and dims(spread.outputs[0])[1] == shape[1]:
-            return g.reshape(spread.inputs[0], (*shape[:2], *shape[3:]))
+            by_group = (*shape[:2], *shape[3:])
+            source = reshaped_from(spread.inputs[0], by_group)
+            return source if dims(source) == by_group else value
     if node and len(dims(value)) == 3 and dims(node.inputs[0])[-2:] == dims(value)[-2:]:
         return node.inputs[0]
     return value
 
 
-def read_attention(g: Emitter, probabilities: Value) -> Attention | None:
-    """The attention around a Softmax, None if that is something else, or NoMatch with the reason."""
-    softmax = probabilities.producer()
-    shape = probabilities.meta.get("dims") or ()
-    if softmax is None or shape[-2:] not in ((S, T), (S, T + 1)) or softmax.attributes["axis"].value != len(shape) - 1:
-        return None
-    logits, sink = _without_sink(g, softmax.inputs[0])  # type: ignore[arg-type]
+def _key(scores: _Scores) -> tuple[Value | None, _Scores]:
+    """The keys before their transpose, and the scores with any factor on the keys taken into their scale."""
+    node, rank = made_by(scores.transposed_key, "Transpose"), len(dims(scores.transposed_key))
+    if node is None or list(node.attributes["perm"].value) != [*range(rank - 2), rank - 1, rank - 2]:
+        return None, scores
+    key = _ungrouped(node.inputs[0])
+    for unscaled, factor in pairs(key, "Mul"):
+        if (number := scalar(factor) or 0) > 0:
+            return _ungrouped(unscaled), replace(scores, scale=scores.scale * number)
+    return key, scores
+
+
+def _spans_the_sequence(softmax: ir.Node) -> bool:
+    """Whether it runs over [new tokens, all tokens], with or without a sink."""
+    (weights,) = softmax.outputs
+    shape = dims(weights) if has_dims(weights) else ()
+    return shape[-2:] in ((S, T), (S, T + 1)) and softmax.attributes["axis"].value == len(shape) - 1
+
+
+def _pattern(softmax: ir.Node) -> Iterator[_Match]:
+    if not _spans_the_sequence(softmax):
+        return
+    logits, sink = _without_sink(operands(softmax)[0])
+    weights = softmax.outputs[0]
     if sink is not None:
-        probabilities = only_user(probabilities, "Slice")
-        if probabilities is None or (last_axis_slice(probabilities) or ())[1:] != (0, 1):
-            raise NoMatch("it uses its attention sinks in a way of its own")
-    probabilities = only_user(probabilities, "Reshape") or probabilities
-    output, scores = only_user(probabilities, "MatMul"), _scores(g, logits)
-    if output is None or output.producer().inputs[0] is not probabilities or dims(probabilities)[-2:] != (S, T):
-        raise NoMatch("its attention weights do more than multiply the values")
+        without_sink = only_user(weights, "Slice")
+        cut = None if without_sink is None else last_axis_slice(without_sink)
+        if without_sink is None or cut is None or (cut.start, cut.step) != (0, 1):
+            raise Refusal("it uses its attention sinks in a way of its own")
+        weights = without_sink
+    weights = only_user(weights, "Reshape") or weights
+    output = only_user(weights, "MatMul")
+    product = made_by(output, "MatMul")
+    if output is None or product.inputs[0] is not weights or dims(weights)[-2:] != (S, T):
+        raise Refusal("its attention weights do more than multiply the values")
+    scores = _scores(logits)
     if scores is None:
-        raise NoMatch("its scores are no scaled product of queries and keys plus a bias")
-    key = _ungrouped(g, g.swap(scores.key, -1, -2))
-    for unscaled, factor in operands(key, "Mul"):
-        if (number := scalar(factor)) and number > 0:
-            key, scores = _ungrouped(g, unscaled), replace(scores, scale=scores.scale * number)
-    if len(dims(scores.query)) not in (3, 4) or dims(key)[0] != B:
-        raise NoMatch("its heads are laid out in a way of its own")
-    return Attention(scores, key, _ungrouped(g, output.producer().inputs[1]), sink, output)
+        raise Refusal("its scores are no scaled product of queries and keys plus a bias")
+    key, scores = _key(scores)
+    yield _Match(softmax, scores, key, _ungrouped(product.inputs[1]), sink, output)
+
+
+def _check(graph: Graph, match: _Match) -> None:
+    scores = match.scores
+    rows = dims(match.key or scores.transposed_key)[0]
+    is_usual = len(dims(scores.query)) in (3, 4) and rows == B and match.heads.is_Integer
+    require(is_usual, "its heads are laid out in a way of its own")
+
+
+def _emit_bias(g: Emitter, bias: _Bias, heads: int) -> Value:
+    """With four axes."""
+    value = bias.source
+    if bias.shown_where is not None:
+        value = g.where(value, 0, LOWEST, FLOAT) if bias.shown_where else g.where(value, LOWEST, 0, FLOAT)
+    for step in bias.later:
+        if isinstance(step, _Regrouping):
+            value = g.reshape(g.expand(value, step.before), step.after)
+        else:
+            value = g.math("Mul", value, step)
+    shape = dims(value)
+    if len(shape) == 3 and shape[0] == B * heads:
+        return g.reshape(value, (B, heads, *shape[1:]))
+    return g.reshape(value, (1,) * (4 - len(shape)) + shape)
+
+
+def _rewrite(graph: Graph, match: _Match) -> None:
+    g, scores, heads = graph.g, match.scores, int(match.heads)
+    bias = None
+    if scores.biases:
+        terms = [_emit_bias(g, each, heads) for each in scores.biases]
+        total = reduce(lambda left, right: g.math("Add", left, right), terms)
+        bias = g.expand(total, (*dims(total)[:2], S, T))
+    attention = Attention(
+        spelled_out=match.output,
+        query=g.reshape(scores.query, (B, heads, *dims(scores.query)[-2:])),
+        key=match.key or g.swap(scores.transposed_key, -1, -2),
+        value=match.value,
+        bias=bias,
+        sink=None if match.sink is None else g.flatten(match.sink, 0),
+        scale=scores.scale,
+        softcap=scores.softcap,
+    )
+    graph.attention_layers[attention.emit(g)] = graph.attention_layers[match.softmax]
+
+
+_RULE = Rule(name="attention pattern", op_types=("Softmax",), pattern=_pattern, check=_check, rewrite=_rewrite)
+
+
+def recognise_attention(graph: Graph) -> bool:
+    softmaxes = filter(_spans_the_sequence, graph.nodes("Softmax"))
+    graph.attention_layers = {softmax: layer for layer, softmax in enumerate(softmaxes)}
+    return _RULE(graph)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from exportkit.lowering.aten.indexing import top_k
-from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, dims, made_by, typed
+from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, dims, made_by, operands, typed
 from exportkit.lowering.graph import Graph
+from exportkit.lowering.rules import Rule, require
 
 
 def _grouped_product(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
@@ -31,20 +35,48 @@ def _grouped_product(g: Emitter, rows: Value, matrices: Value, experts: Value, t
     (products,) = g.node("Loop", [g.op("Size", chosen), None, nothing], body=body.graph)
     more.type = nothing.type = products.type = parts
     joined = g.op("ConcatFromSequence", products, axis=0, dtype=rows.dtype)
-    shape = (count, dims(matrices)[1 + transposed])
+    shape = (count, dims(matrices)[2 if transposed else 1])
     return g.op("Gather", joined, top_k(g, order, count, 0, largest=False)[1], axis=0, shape=shape)
 
 
-def loop_over_experts(graph: Graph) -> None:
+class _Product(NamedTuple):
+    """matrices[experts] @ rows, or rows @ matrices[experts] if `transposed`"""
+
+    result: Value
+    rows: Value
+    matrices: Value
+    experts: Value
+    axis: int
+    transposed: bool
+
+
+def _products(node: ir.Node) -> Iterator[_Product]:
+    left, right = operands(node)
+    for picked, rows, transposed in ((left, right, False), (right, left, True)):
+        if gather := made_by(picked, "Gather"):
+            matrices, experts = operands(gather)
+            yield _Product(node.outputs[0], rows, matrices, experts, gather.attributes.get_int("axis", 0), transposed)
+
+
+def _check(graph: Graph, product: _Product) -> None:
+    is_stack = product.axis == 0 and len(dims(product.matrices)) == 3 and len(dims(product.experts)) == 1
+    require(is_stack, "it does not pick one matrix for each row out of a stack")
+    shape = dims(product.rows)
+    require(len(shape) == 3 and shape[1 if product.transposed else 2] == 1, "a matrix meets more than one vector")
+
+
+def _rewrite(graph: Graph, product: _Product) -> None:
     g = graph.g
-    for node in graph.nodes("MatMul"):
-        for side in (0, 1):
-            picked, rows = made_by(node.inputs[side], "Gather"), node.inputs[1 - side]
-            if not picked or picked.attributes.get_int("axis", 0) != 0:
-                continue
-            matrices, experts = picked.inputs
-            shape = dims(rows)
-            if (len(dims(matrices)), len(dims(experts)), len(shape)) == (3, 1, 3) and shape[2 - side] == 1:
-                product = _grouped_product(g, g.flatten(rows, 1), matrices, g.cast(experts, INT64), bool(side))
-                graph.replace(node.outputs[0], g.reshape(product, dims(node.outputs[0])))
-                graph.count("loop over chosen experts")
+    rows, experts = g.flatten(product.rows, 1), g.cast(product.experts, INT64)
+    grouped = _grouped_product(g, rows, product.matrices, experts, product.transposed)
+    graph.replace(product.result, g.reshape(grouped, dims(product.result)))
+
+
+loop_over_experts = Rule(
+    name="loop over chosen experts",
+    op_types=("MatMul",),
+    pattern=_products,
+    check=_check,
+    rewrite=_rewrite,
+    is_fusion=True,
+)

@@ -2,63 +2,98 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
+import onnx_ir as ir
 
-from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, constant, dims, made_by, scalar, typed
+from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, constant, dims, operands, scalar, typed
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.match import only_user, operands
+from exportkit.lowering.patterns import Number, Op, Var, only_user, pairs
+from exportkit.lowering.rules import Rule, require
+
+_X, _AXES, _EPSILON = Var(), Var(), Var()
+_MEAN_SQUARE = Var(Op("ReduceMean", Op("Pow", _X, Number(2)) | _X * _X, _AXES))
+_VARIANCE = _MEAN_SQUARE + _EPSILON
+_RMS_NORM = (
+    _X / Op("Sqrt", _VARIANCE) | _X * Op("Reciprocal", Op("Sqrt", _VARIANCE)) | _X * Op("Pow", _VARIANCE, Number(-0.5))
+)
 
 
-def _root_mean_square(root: Value, x: Value) -> float | None:
-    """The epsilon, if `root` is the Sqrt or Pow of mean(x^2) + epsilon over the last axis."""
-    for mean, epsilon in operands(root.producer().inputs[0], "Add"):  # type: ignore[union-attr]
-        reduced = made_by(mean, "ReduceMean")
-        if not reduced or scalar(epsilon) is None or dims(mean) != (*dims(x)[:-1], 1):
-            continue
-        square = made_by(reduced.inputs[0], "Pow", "Mul")
-        over_last = np.array_equal(constant(reduced.inputs[1]), [len(dims(x)) - 1])
-        if square and over_last and square.inputs[0] is x:
-            if square.inputs[1] is x if square.op_type == "Mul" else scalar(square.inputs[1]) == 2:
-                return scalar(epsilon)
-    return None
+class _Norm(NamedTuple):
+    result: Value
+    x: Value
+    mean_square: Value
+    axes: Value
+    epsilon: Value
 
 
-def _normalized(result: Value) -> tuple[Value, float] | None:
-    roots = [(x, root) for x, root in operands(result, "Div") if made_by(root, "Sqrt")]
-    for x, factor in operands(result, "Mul"):
-        if (inverse := made_by(factor, "Reciprocal")) and made_by(inverse.inputs[0], "Sqrt"):
-            roots.append((x, inverse.inputs[0]))
-        elif (power := made_by(factor, "Pow")) and scalar(power.inputs[1]) == -0.5:
-            roots.append((x, factor))
-    return next(((x, eps) for x, root in roots if (eps := _root_mean_square(root, x)) is not None), None)
+def _norms(node: ir.Node) -> Iterator[_Norm]:
+    (result,) = node.outputs
+    for bound in _RMS_NORM.matches(result):
+        yield _Norm(result, bound[_X], bound[_MEAN_SQUARE], bound[_AXES], bound[_EPSILON])
 
 
-def fuse_norms(graph: Graph) -> None:
-    g = graph.g
-    for node in graph.nodes("Mul", "Div"):
-        result = node.outputs[0]
-        found = _normalized(result) if result.dtype == FLOAT else None
-        if found is None or not isinstance(width := dims(result)[-1], int):
-            continue
-        x, epsilon = found
-        scaled = only_user(result, "Mul")
-        weights = [other for _, other in operands(scaled, "Mul") if other is not result and dims(other) == (width,)]
-        weight = weights[0] if weights else g.const(np.ones(width), FLOAT)
-        fused = g.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon, stash_type=1, shape=dims(x))
-        graph.replace(scaled if weights else result, fused)
-        graph.count("RMS norm")
+def _check_norm(graph: Graph, norm: _Norm) -> None:
+    shape = dims(norm.x)
+    require(norm.result.dtype == FLOAT, "it is not in fp32")
+    over_last = np.array_equal(constant(norm.axes), [len(shape) - 1]) and dims(norm.mean_square) == (*shape[:-1], 1)
+    require(over_last, "its mean is not over the last axis")
+    require(isinstance(shape[-1], int), "its width varies")
+    require(scalar(norm.epsilon) is not None, "its epsilon is no constant")
 
 
-def fuse_residuals(graph: Graph) -> None:
-    for node in graph.nodes("SimplifiedLayerNormalization"):
-        x, weight = node.inputs
-        added = made_by(x, "Add")
-        if added and len(dims(x)) == 3 and all(each.meta.get("dims") == dims(x) for each in added.inputs):
-            epsilon = node.attributes["epsilon"].value
-            outputs = graph.g.node(
-                f"{MICROSOFT}::SkipSimplifiedLayerNormalization", [*added.inputs, weight], 4, epsilon=epsilon
-            )
-            outputs[1].name = outputs[2].name = ""
-            graph.replace(node.outputs[0], typed(outputs[0], FLOAT, dims(x)))
-            graph.replace(x, typed(outputs[3], FLOAT, dims(x)))
-            graph.count("residual sum with norm")
+def _to_norm_kernel(graph: Graph, norm: _Norm) -> None:
+    """With the weight that follows, if there is one."""
+    g, width = graph.g, dims(norm.x)[-1]
+    scaled = only_user(norm.result, "Mul")
+    weights = [other for _, other in pairs(scaled, "Mul") if other is not norm.result and dims(other) == (width,)]
+    result, weight = (scaled, weights[0]) if scaled and weights else (norm.result, g.const(np.ones(width), FLOAT))
+    settings = {"axis": -1, "epsilon": scalar(norm.epsilon), "stash_type": 1}
+    graph.replace(result, g.op("SimplifiedLayerNormalization", norm.x, weight, shape=dims(norm.x), **settings))
+
+
+fuse_norms = Rule(
+    name="RMS norm", op_types=("Mul", "Div"), pattern=_norms, check=_check_norm, rewrite=_to_norm_kernel, is_fusion=True
+)
+
+
+class _Residual(NamedTuple):
+    norm: ir.Node
+    total: Value
+    terms: tuple[Value, Value]
+
+
+def _residuals(norm: ir.Node) -> Iterator[_Residual]:
+    total = operands(norm)[0]
+    return (_Residual(norm, total, terms) for terms in pairs(total, "Add"))
+
+
+def _check_residual(graph: Graph, match: _Residual) -> None:
+    shape = dims(match.total)
+    require(len(shape) == 3, "the kernel takes [batch, tokens, width]")
+    require(all(dims(term) == shape for term in match.terms), "a term of the sum is broadcast")
+
+
+def _to_skip_kernel(graph: Graph, match: _Residual) -> None:
+    weight, shape = operands(match.norm)[1], dims(match.total)
+    normed, mean, inverse_deviation, total = graph.g.node(
+        f"{MICROSOFT}::SkipSimplifiedLayerNormalization",
+        [*match.terms, weight],
+        4,
+        epsilon=match.norm.attributes["epsilon"].value,
+    )
+    mean.name = inverse_deviation.name = ""
+    graph.replace(match.norm.outputs[0], typed(normed, FLOAT, shape))
+    graph.replace(match.total, typed(total, FLOAT, shape))
+
+
+fuse_residuals = Rule(
+    name="residual sum with norm",
+    op_types=("SimplifiedLayerNormalization",),
+    pattern=_residuals,
+    check=_check_residual,
+    rewrite=_to_skip_kernel,
+    is_fusion=True,
+)

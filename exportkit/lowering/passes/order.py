@@ -1,40 +1,78 @@
-"""The passes that give each target its structure, in order. Passes that store the weights follow them."""
+"""The passes, in order. A target runs those whose kernel it has."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
 from exportkit.errors import ExportError, ExportkitError, brief
+from exportkit.lowering import verifier
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention
-from exportkit.lowering.passes.attention_inputs import rotate_in_attention
+from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
+from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
+from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
+from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
+from exportkit.lowering.passes.storage import store_weights
+from exportkit.lowering.rules import Pass, Rule
+from exportkit.targets import Kernel, Target
 
-Pass = Callable[[Graph], None]
 
-_COMMON = (allow_parts_if_causal, loop_over_experts)
-_FUSIONS = (fuse_norms, fuse_rotations, fuse_attention, cancel_layouts, fuse_residuals)
-STRUCTURE: dict[str, tuple[Pass, ...]] = {
-    "ort": (*_COMMON, fuse_scans, *_FUSIONS, rotate_in_attention),
-    "web": (*_COMMON, spell_out_scans, *_FUSIONS),
-    "portable": (*_COMMON, spell_out_scans),
-}
+class Step(NamedTuple):
+    run: Pass
+    needs: Kernel | None = None
+
+
+# Each `spell_out` pass gives standard operators to the nodes of our own that no kernel has taken.
+STRUCTURE = (
+    Step(loop_over_experts),
+    Step(fuse_scans, Kernel.LINEAR_ATTENTION),
+    Step(spell_out_scans),
+    Step(fuse_norms, Kernel.RMS_NORM),
+    Step(fuse_rotations, Kernel.ROTARY),
+    Step(recognise_attention),
+    Step(allow_parts_if_causal),
+    Step(fuse_attention, Kernel.ATTENTION),
+    Step(spell_out_attention),
+    Step(cancel_layouts, Kernel.ATTENTION),
+    Step(fuse_residuals, Kernel.RMS_NORM),
+    Step(rotate_in_attention, Kernel.QUERY_SEQLENS),
+)
+
+
+def structure_passes(target: Target) -> list[Pass]:
+    """They leave the weights' storage open."""
+    return [step.run for step in STRUCTURE if step.needs is None or target.has(step.needs)]
+
+
+def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
+    """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
+    return [pack_projections, feed_attention_packed, *precision, store_weights]
+
+
+def _name(each: Pass) -> str:
+    if isinstance(each, partial):
+        return _name(each.func)
+    return each.name if isinstance(each, Rule) else each.__name__
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
+    """Each pass gets a pruned graph, so a value's uses are real ones. The first must be given one."""
     for each in passes:
-        graph.tidy()
         try:
-            each(graph)
+            if each(graph):
+                graph.prune()
+                if verifier.between_passes:
+                    verifier.verify(graph)
         except (ExportkitError, OSError):
             raise
         except Exception as error:
             raise ExportError(
-                f"The {getattr(each, 'func', each).__name__} pass failed ({brief(error)}). "
+                f"The {_name(each)} pass failed ({brief(error)}). "
                 "This is a fault in exportkit: please report it, and try --target portable or --format pt2 meanwhile."
             ) from error
-    graph.tidy()

@@ -4,29 +4,42 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
+from dataclasses import replace
 
-from exportkit.lowering.emitter import OURS, dims, typed
+import onnx_ir as ir
+
+from exportkit.lowering.emitter import dims, typed
 from exportkit.lowering.graph import Graph
+from exportkit.lowering.nodes import Linear
 
 _LARGE = 2**21  # bytes; from here on, splitting the result costs more than the extra call
 
 
-def pack_projections(graph: Graph) -> None:
-    groups: dict[Any, list[Any]] = defaultdict(list)
-    for node in graph.nodes("Linear"):
-        x, weight = node.inputs
-        size = math.prod(dims(weight)) * weight.meta.get("storage", 32) // 8
-        if len(weight.uses()) == 1 and size < _LARGE:  # a shared weight must stay one tensor
-            groups[x, node.attributes["transposed"].value, weight.meta.get("storage")].append(node)
-    for (x, transposed, _), nodes in groups.items():
-        if len(nodes) > 1:
-            widths = [dims(node.outputs[0])[-1] for node in nodes]
-            weights = [node.inputs[1] for node in nodes]
-            packed = graph.g.op(
-                f"{OURS}::Linear", x, *weights, transposed=transposed, shape=(*dims(x)[:-1], sum(widths))
-            )
-            parts = graph.g.node("Split", [packed, graph.g.const(widths)], len(nodes), axis=-1)
-            for node, part in zip(nodes, parts, strict=True):
-                graph.replace(node.outputs[0], typed(part, packed.dtype, dims(node.outputs[0])))
-            graph.count("packed projections")
+def _groups(graph: Graph) -> list[list[ir.Node]]:
+    """The small products that share their input, their weights' orientation and their storage."""
+    groups = defaultdict(list)
+    for node in graph.nodes(Linear.OP_TYPE):
+        linear = Linear.of(node)
+        (weight,) = linear.weights
+        storage = graph.storage_of(weight)
+        is_shared = len(weight.uses()) > 1  # and so must stay one tensor
+        if not is_shared and math.prod(dims(weight)) * storage // 8 < _LARGE:
+            groups[linear.x, linear.transposed, storage].append(node)
+    return [nodes for nodes in groups.values() if len(nodes) > 1]
+
+
+def _pack(graph: Graph, nodes: list[ir.Node]) -> None:
+    g, products = graph.g, [Linear.of(node) for node in nodes]
+    packed = replace(products[0], weights=tuple(product.weights[0] for product in products))
+    result = packed.emit(g)
+    parts = g.node("Split", [result, g.const(packed.widths)], len(nodes), axis=-1)
+    for node, part in zip(nodes, parts, strict=True):
+        graph.replace(node.outputs[0], typed(part, result.dtype, dims(node.outputs[0])))
+
+
+def pack_projections(graph: Graph) -> bool:
+    groups = _groups(graph)
+    for nodes in groups:
+        _pack(graph, nodes)
+        graph.count("packed projections")
+    return bool(groups)

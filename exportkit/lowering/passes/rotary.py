@@ -6,23 +6,44 @@ switch and padding is right, and no table limits the length.
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import onnx_ir as ir
+
+from exportkit.contract.signature import ATTENTION_MASK
 from exportkit.lowering.elements import Elements
-from exportkit.lowering.emitter import FLOAT, MICROSOFT, RESHAPES, Emitter, Value, dims, made_by
+from exportkit.lowering.emitter import FLOAT, MICROSOFT, RESHAPES, Dims, Value, dims, has_dims, made_by
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.match import last_axis_slice, operands
+from exportkit.lowering.patterns import Cut, Op, Var, last_axis_slice
+from exportkit.lowering.rules import Refusal, Rule, require
 from exportkit.tracing.sizes import B, S
 
-_UNEQUAL = "Standard operators in rotation: its tables are not known to turn both elements of a pair alike."
+_UNEQUAL = "its tables are not known to turn both elements of a pair alike"
+
+# x1 and x2 are the halves of x, or its even and odd elements.
+_X, _X1, _X2, _COS, _SIN = Var(), Var(), Var(), Var(), Var()
+_TURNED = Var()  # (-x2, x1)
+_WHOLE = _X * _COS + _TURNED * _SIN
+_FIRST_PART, _SECOND_PART = _X1 * _COS - _X2 * _SIN, _X2 * _COS + _X1 * _SIN
 
 
 class _Rotation(NamedTuple):
-    x: Value
-    cos: Value
-    sin: Value
+    result: Value
+    x: Value  # [B, heads, S, size] or [B, S, heads, size]
+    tables: tuple[Value, Value]  # the cosines and the sines
     interleaved: bool
+    full_width: bool  # the tables have an entry for each element, and not one for each pair
+
+    @property
+    def heads_first(self) -> bool:
+        return dims(self.x)[2] == S
+
+    @property
+    def table_shape(self) -> Dims:
+        """With one entry for each pair, which is all that the kernel takes."""
+        half = dims(self.x)[3] // 2
+        return (B, 1, S, half) if self.heads_first else (B, S, 1, half)
 
 
 def _two_parts(value: Value) -> tuple[list[Value], bool] | None:
@@ -40,17 +61,42 @@ def _two_parts(value: Value) -> tuple[list[Value], bool] | None:
 def _source_of(first: Value, second: Value, interleaved: bool) -> Value | None:
     """The tensor whose two halves, or whose even and odd elements, these are."""
     cut = last_axis_slice(first)
-    if cut is None or dims(first) != dims(second) or dims(cut[0])[-1] != 2 * dims(first)[-1]:
+    if cut is None or dims(first) != dims(second) or dims(cut.source)[-1] != 2 * dims(first)[-1]:
         return None
-    expected = [(cut[0], 0, 2), (cut[0], 1, 2)] if interleaved else [(cut[0], 0, 1), (cut[0], dims(first)[-1], 1)]
-    return cut[0] if [cut, last_axis_slice(second)] == expected else None
+    x, half = cut.source, dims(first)[-1]
+    expected = [Cut(x, 0, 2), Cut(x, 1, 2)] if interleaved else [Cut(x, 0, 1), Cut(x, half, 1)]
+    return x if [cut, last_axis_slice(second)] == expected else None
+
+
+def _of_the_whole(result: Value) -> Iterator[_Rotation]:
+    for bound in _WHOLE.matches(result):
+        if turned := _two_parts(bound[_TURNED]):
+            (negated, x1), interleaved = turned
+            for inner in Op("Neg", _X2).matches(negated):
+                if _source_of(x1, inner[_X2], interleaved) is bound[_X]:
+                    yield _Rotation(result, bound[_X], (bound[_COS], bound[_SIN]), interleaved, full_width=True)
+
+
+def _part_by_part(result: Value) -> Iterator[_Rotation]:
+    if parts := _two_parts(result):
+        (first, second), interleaved = parts
+        for in_first in _FIRST_PART.matches(first):
+            for bound in _SECOND_PART.matches(second, in_first):
+                if (x := _source_of(bound[_X1], bound[_X2], interleaved)) is not None:
+                    yield _Rotation(result, x, (bound[_COS], bound[_SIN]), interleaved, full_width=False)
+
+
+def _rotations(node: ir.Node) -> Iterator[_Rotation]:
+    (result,) = node.outputs
+    if result.dtype == FLOAT and has_dims(result) and len(dims(result)) == 4:
+        yield from _of_the_whole(result) if node.op_type == "Add" else _part_by_part(result)
 
 
 def _pairs_are_equal(graph: Graph, table: Value, interleaved: bool) -> bool:
     """Whether, at every size and position, a full-width table has one value for both elements of each pair."""
     key = f"pairs are equal {interleaved}"
     if key not in table.meta:
-        elements, half = Elements(graph.token_inputs[1]), dims(table)[-1] // 2
+        elements, half = Elements(graph.inputs[ATTENTION_MASK]), dims(table)[-1] // 2
         (*token, pair), inside = elements.any_index((*dims(table)[:-1], half))
         places = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
         first, second = (elements.at(table, (*token, place)) for place in places)
@@ -58,84 +104,48 @@ def _pairs_are_equal(graph: Graph, table: Value, interleaved: bool) -> bool:
     return bool(table.meta[key])
 
 
-def _half_table(graph: Graph, table: Value, interleaved: bool) -> Value | None:
-    """One element of each pair, which is all that the kernel takes."""
-    if not dims(table) or dims(table)[-1] == 1:
-        return None
-    if _pairs_are_equal(graph, table, interleaved):
-        return graph.g.slice(table, -1, 0, dims(table)[-1] // 2, 1 + interleaved)
-    if _UNEQUAL not in graph.facts.notes:
-        graph.facts.notes.append(_UNEQUAL)
-    return None
+def _check(graph: Graph, rotation: _Rotation) -> None:
+    shape, table_shapes = dims(rotation.x), [dims(table) for table in rotation.tables]
+    if rotation.full_width:
+        require(all(each and each[-1] != 1 for each in table_shapes), "its tables have one value for a whole head")
+        if not all(_pairs_are_equal(graph, table, rotation.interleaved) for table in rotation.tables):
+            raise Refusal(_UNEQUAL, note=f"Standard operators in rotation: {_UNEQUAL}.")
+        table_shapes = [(*each[:-1], each[-1] // 2) for each in table_shapes]
+    require(shape == dims(rotation.result), "its tables broadcast what they turn")
+    require(shape[0] == B and S in shape[1:3], "it is not by batch and token")
+    by_token = (rotation.table_shape, (1, *rotation.table_shape[1:]))
+    require(all(each in by_token for each in table_shapes), "its tables do not have one row for each token")
 
 
-def _turned(value: Value) -> tuple[Value, bool] | None:
-    """x, and whether it is interleaved, if `value` is (-x2, x1)."""
-    found = _two_parts(value)
-    negated = made_by(found[0][0], "Neg") if found else None
-    x = _source_of(found[0][1], negated.inputs[0], found[1]) if found and negated else None
-    return (x, found[1]) if found and x is not None else None
+def _rewrite(graph: Graph, rotation: _Rotation) -> None:
+    g, half = graph.g, rotation.table_shape[-1]
 
+    def row_for_each_token(table: Value) -> Value:
+        if rotation.full_width:
+            table = g.slice(table, -1, 0, half, step=2 if rotation.interleaved else 1)
+        return g.reshape(g.expand(table, rotation.table_shape), (B * S, half))
 
-def _by_rotate_half(graph: Graph, result: Value) -> _Rotation | None:
-    """x * cos + (-x2, x1) * sin"""
-    for straight, across in operands(result, "Add"):
-        for rotated, sin in operands(across, "Mul"):
-            if found := _turned(rotated):
-                x, interleaved = found
-                for cos in (other for source, other in operands(straight, "Mul") if source is x):
-                    half_cos, half_sin = (_half_table(graph, table, interleaved) for table in (cos, sin))
-                    if half_cos is not None and half_sin is not None:
-                        return _Rotation(x, half_cos, half_sin, interleaved)
-    return None
-
-
-def _by_halves(result: Value) -> _Rotation | None:
-    """(x1 * cos - x2 * sin, x2 * cos + x1 * sin)"""
-    found = _two_parts(result)
-    if found is None:
-        return None
-    (first, second), interleaved = found
-    terms = {frozenset(pair) for term, _ in operands(second, "Add") for pair in operands(term, "Mul")}
-    for left, right in operands(first, "Sub"):
-        for (x1, cos), (x2, sin) in itertools.product(operands(left, "Mul"), operands(right, "Mul")):
-            x = _source_of(x1, x2, interleaved)
-            if x is not None and terms == {frozenset((x2, cos)), frozenset((x1, sin))}:
-                return _Rotation(x, cos, sin, interleaved)
-    return None
-
-
-def _emit(g: Emitter, rotation: _Rotation) -> Value | None:
-    shape = dims(rotation.x)
-    heads_first = len(shape) == 4 and shape[2] == S
-    if len(shape) != 4 or shape[0] != B or shape[1 + heads_first] != S:
-        return None
-    half = shape[3] // 2
-    per_token = (B, 1, S, half) if heads_first else (B, S, 1, half)
-    if any(dims(table) not in (per_token, (1, *per_token[1:])) for table in (rotation.cos, rotation.sin)):
-        return None
-    x = g.swap(rotation.x, 1, 2) if heads_first else rotation.x
-    cos, sin = (g.reshape(g.expand(table, per_token), (B * S, half)) for table in (rotation.cos, rotation.sin))
+    x = g.swap(rotation.x, 1, 2) if rotation.heads_first else rotation.x
     flat = g.flatten(x, 2)
     rotated = g.op(
         f"{MICROSOFT}::RotaryEmbedding",
-        *(flat, g.reshape(g.arange(B * S), (B, S)), cos, sin),
+        flat,
+        g.reshape(g.arange(B * S), (B, S)),
+        *map(row_for_each_token, rotation.tables),
         interleaved=int(rotation.interleaved),
         num_heads=dims(x)[2],
-        rotary_embedding_dim=shape[3],
+        rotary_embedding_dim=dims(x)[3],
         shape=dims(flat),
     )
     rotated = g.reshape(rotated, dims(x))
-    return g.swap(rotated, 1, 2) if heads_first else rotated
+    graph.replace(rotation.result, g.swap(rotated, 1, 2) if rotation.heads_first else rotated)
 
 
-def fuse_rotations(graph: Graph) -> None:
-    for node in graph.nodes("Add", "Concat", "Reshape"):
-        result = node.outputs[0]
-        if result.dtype != FLOAT or len(result.meta.get("dims") or ()) != 4:
-            continue
-        rotation = _by_rotate_half(graph, result) if node.op_type == "Add" else _by_halves(result)
-        fused = _emit(graph.g, rotation) if rotation and dims(rotation.x) == dims(result) else None
-        if fused is not None:
-            graph.replace(result, fused)
-            graph.count("rotation")
+fuse_rotations = Rule(
+    name="rotation",
+    op_types=("Add", "Concat", "Reshape"),
+    pattern=_rotations,
+    check=_check,
+    rewrite=_rewrite,
+    is_fusion=True,
+)

@@ -6,31 +6,31 @@ import onnx_ir as ir
 
 from exportkit.lowering.emitter import FLOAT, MICROSOFT, Emitter, Value, dims, typed
 from exportkit.lowering.graph import Graph
+from exportkit.lowering.nodes import LINEAR_SCAN, LinearScan
+from exportkit.lowering.rules import Rule, itself
 
 
-def fuse_scans(graph: Graph) -> None:
-    g = graph.g
-    for node in graph.nodes("LinearScan"):
-        query, key, value, decay, beta, state = node.inputs
-        packed = [None if each is None else g.flatten(each, 2) for each in (query, key, value, decay, beta)]
-        heads = dims(query)[2]
-        output, last = g.node(
-            f"{MICROSOFT}::LinearAttention",
-            [*packed[:3], state, *(each for each in packed[3:] if each is not None)],
-            2,
-            q_num_heads=heads,
-            kv_num_heads=heads,
-            scale=1.0,
-            update_rule="gated" if beta is None else "gated_delta",
-        )
-        graph.replace(node.outputs[0], g.reshape(typed(output, FLOAT, dims(packed[2])), dims(value)))  # type: ignore[arg-type]
-        graph.replace(node.outputs[1], last)
-        graph.count("recurrent scan")
+def _to_kernel(graph: Graph, node: ir.Node) -> None:
+    g, scan = graph.g, LinearScan.of(node)
+    query, key, value, decay = (g.flatten(each, 2) for each in (scan.query, scan.key, scan.value, scan.decay))
+    beta = None if scan.beta is None else g.flatten(scan.beta, 2)
+    heads = dims(scan.query)[2]
+    output, last = g.node(
+        f"{MICROSOFT}::LinearAttention",
+        [query, key, value, scan.state, decay, beta],
+        2,
+        q_num_heads=heads,
+        kv_num_heads=heads,
+        scale=1.0,
+        update_rule="gated" if beta is None else "gated_delta",
+    )
+    graph.replace(node.outputs[0], g.reshape(typed(output, FLOAT, dims(value)), dims(scan.value)))
+    graph.replace(node.outputs[1], last)
 
 
 def _step(g: Emitter, with_beta: bool) -> ir.Graph:
     body = Emitter(ir.Graph([], [], nodes=[], name=g.name("token")), outer=g)
-    names = ["state", "query", "key", "value", "decay"] + ["beta"] * with_beta
+    names = ["state", "query", "key", "value", "decay", *(["beta"] if with_beta else [])]
     state, query, key, value, decay, *beta = (body.input(g.name(name), FLOAT, None) for name in names)
 
     def widen(vector: Value, axis: int) -> Value:
@@ -47,12 +47,15 @@ def _step(g: Emitter, with_beta: bool) -> ir.Graph:
     return body.graph
 
 
-def spell_out_scans(graph: Graph) -> None:
-    g = graph.g
-    for node in graph.nodes("LinearScan"):
-        *sequences, state = node.inputs
-        by_token = [g.swap(each, 0, 1) for each in sequences if each is not None]
-        body = _step(g, with_beta=len(by_token) == 5)
-        last, outputs = g.node("Scan", [state, *by_token], 2, body=body, num_scan_inputs=len(by_token))
-        graph.replace(node.outputs[0], g.swap(typed(outputs, FLOAT, dims(by_token[2])), 0, 1))
-        graph.replace(node.outputs[1], last)
+def _to_loop(graph: Graph, node: ir.Node) -> None:
+    g, scan = graph.g, LinearScan.of(node)
+    sequences = (scan.query, scan.key, scan.value, scan.decay, scan.beta)
+    by_token = [g.swap(each, 0, 1) for each in sequences if each is not None]
+    body = _step(g, with_beta=scan.beta is not None)
+    last, outputs = g.node("Scan", [scan.state, *by_token], 2, body=body, num_scan_inputs=len(by_token))
+    graph.replace(node.outputs[0], g.swap(typed(outputs, FLOAT, dims(g.swap(scan.value, 0, 1))), 0, 1))
+    graph.replace(node.outputs[1], last)
+
+
+fuse_scans = Rule(name="recurrent scan", op_types=(LINEAR_SCAN,), pattern=itself, rewrite=_to_kernel, is_fusion=True)
+spell_out_scans = Rule(name="standard scan", op_types=(LINEAR_SCAN,), pattern=itself, rewrite=_to_loop)

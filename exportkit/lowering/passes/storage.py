@@ -2,49 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from exportkit.loading.weights import row_chunks
-from exportkit.lowering.emitter import Value, dims
+from exportkit.loading.stored import row_chunks
+from exportkit.loading.weights import Matrix
+from exportkit.lowering.emitter import FLOAT, Value
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.tensors import StreamedTensor
+from exportkit.lowering.nodes import Linear
+from exportkit.lowering.tensors import StreamedTensor, weight_of
 
 
-def packed_name(weights: list[Value]) -> str:
+def packed_name(weights: Sequence[Value]) -> str:
     """`layers.0.q_proj.weight` and `layers.0.k_proj.weight` give `layers.0.q_proj.weight+k_proj.weight`."""
     first, *others = (str(weight.name) for weight in weights)
     return "+".join([first, *(".".join(name.split(".")[-2:]) for name in others)])
 
 
-def _matrix(graph: Graph, weights: list[Value], transposed: bool) -> Value:
-    """The weights side by side, as [K, N]."""
-    read = graph.skeleton.read
-    shape = (dims(weights[0])[not transposed], sum(dims(weight)[transposed] for weight in weights))
+def _side_by_side(graph: Graph, linear: Linear) -> Value:
+    """The weights as one [inputs, outputs] matrix."""
+    parts = [Matrix(weight_of(value), transposed=not linear.transposed) for value in linear.weights]
+    shape = (parts[0].shape[0], sum(linear.widths))
 
     def chunks() -> Iterator[np.ndarray]:
         for rows in row_chunks(shape):
-            tensors = [weight.meta["tensor"] for weight in weights]
-            parts = [read(each, rows) if transposed else read(each, slice(None), rows).T for each in tensors]
-            yield torch.cat([part.contiguous() for part in parts], dim=1).numpy()
+            yield torch.cat([part.read(rows).contiguous() for part in parts], dim=1).numpy()
 
-    dtype: Any = weights[0].dtype
-    return graph.g.initializer(packed_name(weights) + ".T" * (not transposed), StreamedTensor(chunks, dtype, shape))
+    name = packed_name(linear.weights) + ("" if linear.transposed else ".T")
+    return graph.g.initializer(name, StreamedTensor(chunks, linear.weights[0].dtype or FLOAT, shape))
 
 
-def store_weights(graph: Graph) -> None:
-    g, stored = graph.g, {}
-    for node in graph.nodes("Linear"):
-        x, *weights = node.inputs
-        transposed = bool(node.attributes["transposed"].value)
-        users = weights[0].consumers()
-        if any(user.op_type != "Linear" or user.attributes["transposed"].value != transposed for user in users):
-            matrix = weights[0] if transposed else g.swap(weights[0], 0, 1)  # tied, as to the embedding table
+def _has_other_uses(linear: Linear) -> bool:
+    """Whether something reads the weight as it lies, as a lookup does that it is tied to."""
+    users = linear.weights[0].consumers()
+    return any(user.op_type != Linear.OP_TYPE or Linear.of(user).transposed != linear.transposed for user in users)
+
+
+def store_weights(graph: Graph) -> bool:
+    g, stored, nodes = graph.g, {}, graph.nodes(Linear.OP_TYPE)
+    for node in nodes:
+        linear = Linear.of(node)
+        first = linear.weights[0]
+        if _has_other_uses(linear):
+            matrix = first if linear.transposed else g.swap(first, 0, 1)
         else:
-            if weights[0] not in stored:
-                stored[weights[0]] = _matrix(graph, weights, transposed)
-            matrix = stored[weights[0]]
-        graph.replace(node.outputs[0], g.op("MatMul", x, matrix))
+            if first not in stored:
+                stored[first] = _side_by_side(graph, linear)
+            matrix = stored[first]
+        graph.replace(node.outputs[0], g.op("MatMul", linear.x, matrix))
+    return bool(nodes)

@@ -6,16 +6,18 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from exportkit.contract.state import ROLE_IN_OTHER_GRAPHS, state_key
 from exportkit.errors import InputError
 from exportkit.runtime.graph_file import Declared, read_graph
+from exportkit.targets import group_query_attention as gqa
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch")
 KEEP_INPUTS = ("num_logits_to_keep", "logits_to_keep")
-_STATE = re.compile(
-    r"(?:past_key_values|past_states|past|present|cache)(?:_(?P<kind>conv|ssm|recurrent))?(?:\.layers)?"
-    r"\.(?P<layer>\d+)(?:\.(?P<name>key|value|conv|ssm|recurrent)(?:_state)?s?(?:\.(?P<index>\d+))?)?"
+_ROLE = "|".join(ROLE_IN_OTHER_GRAPHS)
+_STATE = re.compile(  # such as past_key_values.3.key, past_conv.3 or cache.layers.3.conv_states.1
+    rf"(?:past_key_values|past_states|past|present|cache)(?:_(?P<role_first>{_ROLE}))?(?:\.layers)?"
+    rf"\.(?P<layer>\d+)(?:\.(?P<role_last>{_ROLE})(?:_state)?s?(?:\.(?P<index>\d+))?)?"
 )
-_SLOT_NAMES = {"conv": "conv_state", "ssm": "recurrent_state", "recurrent": "recurrent_state"}
 _PREFERRED = ("model.onnx", "decoder_model_merged.onnx")
 _PAIR = ("prefill.onnx", "decode.onnx")
 
@@ -25,13 +27,12 @@ def meaning(name: str) -> str | None:
     name = name.removeprefix("input.").removeprefix("output.")
     if name in (*TOKEN_INPUTS, *KEEP_INPUTS, "logits"):
         return name
-    found = _STATE.fullmatch(name)
-    kind = found and (found["kind"] or found["name"])
-    if not found or not kind:
+    parts = _STATE.fullmatch(name)
+    word = parts and (parts["role_first"] or parts["role_last"])
+    if not parts or not word:
         return None
-    return f"{found['layer']}.{_SLOT_NAMES.get(kind, kind)}" + (
-        f"_{found['index']}" if int(found["index"] or 0) else ""
-    )
+    suffix = f"_{parts['index']}" if int(parts["index"] or 0) else ""
+    return state_key(parts["layer"], ROLE_IN_OTHER_GRAPHS[word].name + suffix)
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,9 @@ class Interface:
             raise InputError(
                 f"{path} can't be driven. It has {'; '.join(problems)}. Rename them as docs/format.md shows."
             )
-        attention = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
-        return cls(
-            path, inputs, outputs, bool(attention) and not any(name for node in attention for name in node.input[10:11])
-        )
+        attention = [node for node in graph.node if node.op_type == gqa.OP_TYPE]
+        has_bias = any(gqa.input_at(node.input, gqa.Input.ATTENTION_BIAS) for node in attention)
+        return cls(path, inputs, outputs, packs_rows=bool(attention) and not has_bias)
 
 
 def _listed(names: list[str]) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from exportkit.contract.spec import DecoderSpec, Slot
+from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.state import Slot, role_of
 from exportkit.errors import InputError
 from exportkit.parity.foreign.conventions import KEEP_INPUTS, Interface, graphs_at
 from exportkit.runtime.graph_file import Declared, GraphEdit
@@ -34,7 +35,7 @@ class ForeignGraphs:
         problems += [
             f"the model has no {graph.inputs[key].name}" for key in sorted(states - {slot.key for slot in spec.slots})
         ]
-        sizes = [(graph.inputs[slot.key], slot.shape) for slot in spec.slots if slot.key in states and slot.axis]
+        sizes = [(graph.inputs[slot.key], slot.shape) for slot in spec.growing if slot.key in states]
         for port, shape in [*sizes, (graph.outputs["logits"], (None, spec.vocab_size))]:
             fits = len(port.shape) == len(shape) + 1 and all(
                 None in pair or pair[0] == pair[1] for pair in zip(port.shape[1:], shape, strict=False)
@@ -72,9 +73,9 @@ class ForeignRunner:
 
     def _adopted(self, slot: Slot, state: Tensor, port: Declared, feed: Feed) -> Tensor:
         """A state in the standard layout, as this graph would have written it."""
-        if slot.name.startswith("conv_state") and port.shape[-1]:
+        if slot.role.unread_columns and port.shape[-1]:
             return state[..., -port.shape[-1] :]
-        packed = self._graphs.later.packs_rows and slot.name in ("key", "value")
+        packed = self._graphs.later.packs_rows and slot.role.is_attention
         return _moved(state, _packing(feed.mask[:, : feed.past])) if packed and feed.past else state
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
@@ -110,5 +111,5 @@ class ForeignRunner:
         logits, state = native.pop("logits"), dict(native)
         if graph.packs_rows:
             order = _packing(feed.mask).argsort(dim=1)
-            state |= {key: _moved(each, order) for key, each in native.items() if key.endswith((".key", ".value"))}
+            state |= {key: _moved(each, order) for key, each in native.items() if role_of(key).is_attention}
         return Output(logits, Memory(state, native), None, list(found.values()))

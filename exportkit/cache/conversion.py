@@ -1,4 +1,4 @@
-"""Read a cache that an eager model filled, as the flat tensors that a graph takes."""
+"""Between a cache that an eager model uses and the flat tensors that a graph takes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from transformers import cache_utils
 
 from exportkit.cache.walk import State, leaves, state_of, with_history
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, COUNTERS, IS_V5
-from exportkit.contract.spec import Slot
+from exportkit.contract.state import COMPRESSED, CONVOLUTION, KEY, RECURRENT, VALUE, Slot, state_key
 from exportkit.errors import InputError
 
 # In transformers 4 these guess their length from which entries are zero, and some drop old entries uncounted.
@@ -27,7 +27,7 @@ class Contents:
 
 def _length(given: object, state: State, slots: tuple[Slot, ...]) -> int:
     """How many tokens a cache has seen: its tensors are longer if it is static, and shorter if it slides."""
-    keys = [slot for slot in slots if slot.name == "key" and slot.key in state]
+    keys = [slot for slot in slots if slot.role is KEY and slot.key in state]
     if not keys:
         return max((int(leaf) for path, leaf in leaves(given) if path[-1] in COUNTERS), default=0)
     layers = getattr(given, "layers", None) if CACHE_HAS_LAYERS else None
@@ -68,9 +68,10 @@ def read_cache(given: object, slots: tuple[Slot, ...]) -> Contents:
         return Contents({})
     floor = 0
     for slot in slots:
-        if slot.axis and slot.key in state and state[slot.key].ndim == len(slot.shape) + 1:
-            floor = length if state[slot.key].shape[slot.axis] < length else floor
-            state[slot.key] = _fitted(state[slot.key], slot.axis, length, layers.get(slot.layer))
+        tensor, axis = state.get(slot.key), slot.layout.sequence_axis
+        if axis and tensor is not None and tensor.ndim == len(slot.shape) + 1:
+            floor = length if tensor.shape[axis] < length else floor
+            state[slot.key] = _fitted(tensor, axis, length, layers.get(slot.layer))
     return copied(Contents(state, length, floor), slots)
 
 
@@ -79,7 +80,7 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
     state, tensors = dict(contents.tensors), {}
     batch = max(map(len, state.values()), default=1)
     for slot in slots:
-        tensor, shape = state.pop(slot.key, None), slot.sized(batch, contents.length)
+        tensor, shape = state.pop(slot.key, None), slot.layout.sized(batch, contents.length)
         if tensor is None or tensor.shape != shape:
             found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
             raise InputError(
@@ -90,3 +91,17 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
     if state:
         raise InputError(f"The cache holds {next(iter(state))}, which this model lacks. Pass one that it filled.")
     return Contents(tensors, contents.length, contents.floor)
+
+
+def write_cache(cache: cache_utils.Cache, slots: tuple[Slot, ...], state: State, length: int) -> None:
+    """Put the state after `length` tokens into an empty cache, through the methods that a model would call."""
+    for slot in slots:
+        tensor = state[slot.key]
+        if slot.role is KEY:
+            cache.update(tensor, state[state_key(slot.layer, VALUE.name)], slot.layer)
+        elif slot.role in (CONVOLUTION, RECURRENT):
+            update = cache.update_conv_state if slot.role is CONVOLUTION else cache.update_recurrent_state
+            update(tensor, slot.layer, int(slot.suffix or 0))
+            cache.layers[slot.layer].cumulative_length_linear.fill_(length)
+        elif slot.role is COMPRESSED:
+            cache.layers[slot.layer].compressed_states[slot.suffix] = tensor

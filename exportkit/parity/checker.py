@@ -1,11 +1,9 @@
-"""Put a check together: the reference from a source, the subject from a path, and blame where it fails."""
+"""Put a check together: the reference from a source, the subject from a path."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +12,10 @@ import torch
 
 from exportkit import progress
 from exportkit.contract.manifest import Manifest, QuantizedMatrix
-from exportkit.contract.options import CheckOptions, GraphOptions
-from exportkit.contract.report import QUALITY, WEIGHTS, Report, ScenarioResult
+from exportkit.contract.options import CheckOptions
+from exportkit.contract.report import QUALITY, Report, ScenarioResult
 from exportkit.contract.spec import DecoderSpec
-from exportkit.errors import ExportkitError, InputError, brief
+from exportkit.errors import InputError, brief
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.parity.compare import TOLERANCE, Tolerance, difference
@@ -27,7 +25,6 @@ from exportkit.parity.scenarios import Scenario, scenarios_for
 from exportkit.parity.sessions import exact_activations, expose_sums, for_checking
 from exportkit.parity.turns import Subject, run_scenarios
 from exportkit.parity.weights.findings import Findings
-from exportkit.pipeline.blame import blame_stages
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Feed, Runner, Tensor
 from exportkit.tasks.probe import Probe, probe
@@ -82,33 +79,33 @@ class Checker:
     """Checks one graph against one source. The eager model is loaded for each of its turns, and probed once."""
 
     def __init__(self, source: Source, path: Path, options: CheckOptions) -> None:
-        self._source, self._path, self._options = source, path, options
+        self.source, self._path, self.options = source, path, options
         self._prompts = _tokenized(source, path, options.prompts)
         self._found: Probe | None = None
         self._manifest: Manifest | None = None
 
     @property
     def _probed(self) -> Probe:
-        self._found = self._found or probe(self._source.skeleton().model)
+        self._found = self._found or probe(self.source.skeleton().model)
         return self._found
 
-    def _eager(self, model: object = None) -> EagerRunner:
-        model = model or self._source.eager()
-        self._found = self._found or probe(model)  # type: ignore[arg-type]
+    def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
+        model = model or self.source.eager()
+        self._found = self._found or probe(model)
         return EagerRunner(model, self._found, bool(self._manifest and self._manifest.options.hidden_states))
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
-        model = self._source.whole()
+        model = self.source.whole()
         self._found = self._found or probe(model)
         if self._manifest:
-            _require_same_shape(self._manifest.spec, self._found.spec, self._source.name)
+            _require_same_shape(self._manifest.spec, self._found.spec, self.source.name)
         tie.round_like_graph(model)
-        return self._eager(model)
+        return self.open_eager(model)
 
-    def _plan(self, spec: DecoderSpec, draw: int) -> list[Scenario]:
+    def scenarios(self, spec: DecoderSpec, draw: int) -> list[Scenario]:
         if self._manifest:
-            _require_same_shape(self._manifest.spec, spec, self._source.name)
+            _require_same_shape(self._manifest.spec, spec, self.source.name)
             spec = self._manifest.spec
         last_only = bool(self._manifest and self._manifest.options.logits == "last")
         for number, ids in enumerate(self._prompts, 1):
@@ -118,24 +115,24 @@ class Checker:
                 )
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
-        return scenarios_for(spec, self._options, self._prompts, draw, foreign=self._manifest is None)
+        return scenarios_for(spec, self.options, self._prompts, draw, foreign=self._manifest is None)
 
     def _tolerance(self, precision: str) -> Tolerance:
-        own = self._options.tolerance
+        own = self.options.tolerance
         return TOLERANCE[precision] if own is None else Tolerance(own, own)
 
     def _tie(self, files: list[Path], listed: dict[str, QuantizedMatrix] | None) -> Tie:
         from exportkit.parity.weights.stored import read_contents
         from exportkit.parity.weights.tie import Tie
 
-        return Tie(read_contents(files), listed, self._options)
+        return Tie(read_contents(files), listed, self.options)
 
     def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None) -> Report:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
-        report = Report(str(self._path), self._source.name, *subject.tolerance, gates=self._options.gates)
-        report.max_kl = self._options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
-        reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self._eager
-        report.scenarios = run_scenarios(reference, subject, self._plan)
+        report = Report(str(self._path), self.source.name, *subject.tolerance, gates=self.options.gates)
+        report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
+        reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
+        report.scenarios = run_scenarios(reference, subject, self.scenarios)
         if self._probed.cache_failure:
             report.notes.append(
                 f"The unpatched model can't use a cache ({self._probed.cache_failure}), so the reference is its pass "
@@ -151,7 +148,7 @@ class Checker:
         return report
 
     def _add_weights(self, report: Report, tie: Tie) -> None:
-        if self._options.tolerance or any(failure.divergence for failure in report.failures):
+        if self.options.tolerance or any(failure.divergence for failure in report.failures):
             tie.explain_differences()
         if tie.contents.matrices:
             report.notes.append(
@@ -162,12 +159,12 @@ class Checker:
 
     def _merge_problems(self, limit: float) -> list[str]:
         """Rounded weights go into the model with its adapter merged. That has to be the model as its user runs it."""
-        if self._source.origin.source and not self._source.origin.adapter:
+        if self.source.origin.source and not self.source.origin.adapter:
             return []
         spec, logits = self._probed.spec, []
         ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
-        for model in (self._source.whole, self._source.eager):
-            eager = self._eager(model())
+        for model in (self.source.whole, self.source.eager):
+            eager = self.open_eager(model())
             logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
             eager.close()
         error = difference(*logits).error
@@ -177,80 +174,44 @@ class Checker:
         ran = {result.name for result in report.scenarios if result.steps}
         texts = [
             (text, ids, ANSWER)
-            for number, (text, ids) in enumerate(zip(self._options.prompts, self._prompts, strict=True), 1)
+            for number, (text, ids) in enumerate(zip(self.options.prompts, self._prompts, strict=True), 1)
             if f"prompt-{number}" in ran
         ]
         if texts:
             progress.step("Comparing predictions on the prompts")
-            report.prompts = measure(self._eager, deployed, texts)
+            report.prompts = measure(self.open_eager, deployed, texts)
 
     def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
         from exportkit.tasks.texts import held_out
 
         progress.step("Measuring the quality")
         if self._manifest:
-            tokenizer = load_tokenizer(self._path, self._source.trust_remote_code)
+            tokenizer = load_tokenizer(self._path, self.source.trust_remote_code)
             label, ids = held_out(tokenizer, self._manifest.spec, self._manifest.options.logits == "last")
         else:
-            label, ids = held_out(_tokenizer(self._source, self._path), self._probed.spec, stepwise=False)
+            label, ids = held_out(_tokenizer(self.source, self._path), self._probed.spec, stepwise=False)
             # other tools end their rotation tables there
-            ids = ids[:, : getattr(self._source.config.get_text_config(), "max_position_embeddings", None)]
-        (report.quality,) = measure(self._eager, deployed, [(label, ids, 0)])
+            ids = ids[:, : getattr(self.source.config.get_text_config(), "max_position_embeddings", None)]
+        (report.quality,) = measure(self.open_eager, deployed, [(label, ids, 0)])
 
     def of_export(self, manifest: Manifest, *, fresh: bool) -> Report:
-        """`fresh` says that the folder was just built from this source."""
-        report = self._as_exported(manifest, fresh)
-        failures = [each for each in report.failures if each.name not in (WEIGHTS, QUALITY)]
-        if failures:
-            try:
-                with tempfile.TemporaryDirectory() as scratch:
-                    if fresh or not self._cleared_by_rebuilding(report, failures, manifest.options, Path(scratch)):
-                        from exportkit.pipeline.stages import earlier_stages
-
-                        stages = earlier_stages(self._source, manifest.options, Path(scratch))
-                        blame_stages(failures, self._eager, self._plan, *stages)
-            except Exception as error:  # the scenarios have failed whatever happens here
-                report.notes.append(f"The search for the stage at fault raised {type(error).__name__}: {brief(error)}")
-        return report
-
-    def _cleared_by_rebuilding(
-        self, report: Report, failures: list[ScenarioResult], options: GraphOptions, folder: Path
-    ) -> bool:
-        """Whether a new export passes where the saved one fails. No stage of exporting is then at fault."""
-        from exportkit.pipeline.build import build
-
-        progress.step("Trying a new export of the same model")
-        failed = replace(self._options, only=tuple(each.name for each in failures), skip=(), max_kl=None)
-        try:
-            again = Checker(self._source, folder, failed)._as_exported(build(self._source, options, folder), fresh=True)
-        except ExportkitError:
-            return False
-        if again.passed:
-            report.notes.append(
-                f"A new export of {self._source.name} passes, so this folder was made from other weights, or by other "
-                "library versions. Pass the model that was exported, or export again."
-            )
-            for failure in report.failures:
-                failure.stage = "saved files"
-        return again.passed
-
-    def _as_exported(self, manifest: Manifest, fresh: bool) -> Report:
-        if not manifest.options.rounds_weights:
-            report, findings = self._of_folder(manifest, None), Findings()
-            if manifest.weights and not fresh:
-                findings.compare_fingerprints(self._source.skeleton(), manifest.weights)
-            findings.add_to(report)
-            return report
-        tie = self._tie(manifest.onnx_graphs(self._path), manifest.graph.quantized)
-        if not manifest.weights:
+        """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
+        tie = None
+        if manifest.options.rounds_weights:
+            tie = self._tie(manifest.onnx_graphs(self._path), manifest.graph.quantized)
+        findings = tie or Findings()
+        if manifest.weights and not fresh:
+            findings.compare_fingerprints(self.source.skeleton(), manifest.weights)
+        if tie and not manifest.weights:
             compared = "the stored codes" if manifest.options.quantize else "the graph's outputs"
             tie.notes.append(
                 f"This folder is of format version 1, which has no fingerprints, so only {compared} tie it to the "
                 "model's weights. A change smaller than the rounding can go unseen: export again to rule it out."
             )
-        elif not fresh:
-            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
-        return self._of_folder(manifest, tie)
+        report = self._of_folder(manifest, tie)
+        if not tie:
+            findings.add_to(report)
+        return report
 
     def of_edited_export(self, manifest: Manifest) -> Report:
         """`manifest` says only what still holds. No stage of exporting is blamed for what the user has changed."""
@@ -259,17 +220,19 @@ class Checker:
             "The graph was edited after the export. `load` takes it with --allow-edits (allow_edits=True)."
         )
         if manifest.weights:
-            tie.compare_fingerprints(self._source.skeleton(), manifest.weights)
+            tie.compare_fingerprints(self.source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
     def _of_folder(self, manifest: Manifest, tie: Tie | None) -> Report:
         self._manifest, options = manifest, manifest.options
-        opened = partial(open_folder, self._path, manifest, for_checking(self._source.parameter_count))
+        opened = partial(open_folder, self._path, manifest, for_checking(self.source.parameter_count))
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
         report = self._report(Subject(exact, self._tolerance(options.dtype), inside, manifest), opened, tie)
-        if options.target == "web":
-            report.notes.append("Several new tokens onto a filled cache ran a row at a time, as the web target needs.")
+        if options.runs_on.appends_by_row:
+            report.notes.append(
+                f"Several new tokens onto a filled cache ran a row at a time, as the {options.target} target needs."
+            )
         return report
 
     def of_other_graph(self) -> Report:
@@ -277,8 +240,8 @@ class Checker:
 
         graphs = ForeignGraphs(self._path)
         spec = self._probed.spec
-        graphs.require_fit(spec, self._source.name)
+        graphs.require_fit(spec, self.source.name)
         tie = self._tie(graphs.files, None)
-        opened = partial(graphs.open, spec, for_checking(self._source.parameter_count))
+        opened = partial(graphs.open, spec, for_checking(self.source.parameter_count))
         exact = partial(opened, exact_activations) if tie.contents.matrices else opened
         return self._report(Subject(exact, self._tolerance(graphs.precision), partial(exact, expose_sums)), opened, tie)

@@ -1,0 +1,156 @@
+"""The tensors that a decoder carries from one call to the next.
+
+Each is a `Slot`. Its layout says how its shape follows the sequence, and its role says what it holds. Other code asks
+these two, and never tests a slot's name. Both follow from the fields that a manifest stores, so a folder of any format
+version has them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Protocol, Self, TypeVar
+
+Size = TypeVar("Size")  # a number, or the name of an axis
+
+
+class Sliceable(Protocol):
+    """A torch tensor or a numpy array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: tuple[slice, ...], /) -> Self: ...
+
+
+Array = TypeVar("Array", bound=Sliceable)
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """How a state's shape follows the sequence. Its empty value is zeros, of the shape that it has at length 0."""
+
+    shape: tuple[int | None, ...]  # the axes after the batch; None is the one that follows the sequence
+
+    can_crop: ClassVar[bool]  # whether the state after fewer tokens is a part of this one
+
+    @property
+    def sequence_axis(self) -> int | None:
+        return self.shape.index(None) + 1 if None in self.shape else None
+
+    def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
+        """The whole shape, after `length` tokens."""
+        return (batch, *(length if size is None else size for size in self.shape))
+
+    @abstractmethod
+    def filled(self, buffer: Array, length: int) -> Array:
+        """A view of what the first `length` tokens left, in a buffer that may have room for more."""
+
+    @abstractmethod
+    def newest(self, state: Array, count: int) -> Array:
+        """A view of what the last `count` tokens wrote."""
+
+
+class Growing(Layout):
+    """One entry for each token. A step appends, and leaves the earlier entries alone."""
+
+    can_crop = True
+
+    def _along_sequence(self, state: Array, part: slice) -> Array:
+        before = (slice(None),) * (self.shape.index(None) + 1)
+        return state[(*before, part)]
+
+    def filled(self, buffer: Array, length: int) -> Array:
+        return self._along_sequence(buffer, slice(length))
+
+    def newest(self, state: Array, count: int) -> Array:
+        return self._along_sequence(state, slice(-count, None))
+
+
+class Fixed(Layout):
+    """One size at every length. A step writes all of it anew."""
+
+    can_crop = False
+
+    def filled(self, buffer: Array, length: int) -> Array:
+        return buffer
+
+    def newest(self, state: Array, count: int) -> Array:
+        return state
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a state holds, and what others call it."""
+
+    name: str  # in our graphs. A layer's further states of one role have a suffix, as in `conv_state_1`
+    in_transformers: tuple[str, ...] = ()  # the attributes of its caches
+    in_other_graphs: tuple[str, ...] = ()
+    sequence_axis: int | None = None  # in transformers' caches
+    is_attention: bool = False  # [batch, heads, tokens, width], of which the padded tokens' entries mean nothing
+    unread_columns: int = 0  # the oldest ones on the last axis, which no step reads, and other exporters leave out
+
+
+KEY = Role("key", ("keys", "key_cache"), ("key",), sequence_axis=2, is_attention=True)
+VALUE = Role("value", ("values", "value_cache"), ("value",), sequence_axis=2, is_attention=True)
+CONVOLUTION = Role("conv_state", ("conv_states",), ("conv",), unread_columns=1)
+RECURRENT = Role("recurrent_state", ("recurrent_states", "linear_cache", "ssm_states"), ("ssm", "recurrent"))
+COMPRESSED = Role("compressed_state", ("compressed_states",), sequence_axis=1)
+COMPRESSION_TAIL = Role("compression_tail", ("compression_tails",))
+UNKNOWN = Role("")  # a state of a model's own, which keeps the name that its cache gives it
+
+ROLES = (KEY, VALUE, CONVOLUTION, RECURRENT, COMPRESSED, COMPRESSION_TAIL)
+ROLE_IN_TRANSFORMERS = {attribute: role for role in ROLES for attribute in role.in_transformers}
+ROLE_IN_OTHER_GRAPHS = {word: role for role in ROLES for word in role.in_other_graphs}
+
+
+def role_of(name: str) -> Role:
+    """For a slot's name or key. Only one pair of states in a layer is attention's, so those take no suffix."""
+    layer, _, rest = name.partition(".")
+    name = rest if layer.isdigit() else name
+    for role in ROLES:
+        if name == role.name or (name.startswith(f"{role.name}_") and not role.is_attention):
+            return role
+    return UNKNOWN
+
+
+def state_key(layer: int | str, name: str) -> str:
+    return f"{layer}.{name}"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the cache."""
+
+    layer: int
+    name: str
+    shape: tuple[int | None, ...]  # as in Layout
+    dtype: str = "float32"
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Growing(self.shape) if None in self.shape else Fixed(self.shape)
+
+    @cached_property
+    def role(self) -> Role:
+        return role_of(self.name)
+
+    @property
+    def suffix(self) -> str:
+        """What tells it from the layer's other states of its role, if anything."""
+        return self.name.removeprefix(self.role.name).lstrip("_")
+
+    @cached_property
+    def key(self) -> str:
+        return state_key(self.layer, self.name)
+
+    @cached_property
+    def past(self) -> str:
+        """Its name as a graph's input."""
+        return f"past_key_values.{self.key}"
+
+    @cached_property
+    def present(self) -> str:
+        """Its name as a graph's output."""
+        return f"present.{self.key}"

@@ -1,0 +1,43 @@
+"""int8 and int4: choose each matrix's storage, and give the pass that stores it so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from exportkit.loading.weights import Skeleton, Storage
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.rules import Pass
+from exportkit.precision.allocation import Allocation
+from exportkit.precision.calibrate import Calibration
+from exportkit.precision.nbits import store_in_blocks
+from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept
+
+
+class Quantizer:
+    """Calibrates once. `allocation` may then be raised, and applied to another graph of the same skeleton."""
+
+    def __init__(self, graph: Graph, skeleton: Skeleton, text: Callable[[], torch.Tensor], scratch: Path) -> None:
+        """`text` gives the token ids to calibrate on. The 4-bit blocks wait in `scratch` until they are written."""
+        matrices, options = compressible(graph), graph.options
+        self._is_calibrated = options.quantize == "int4" or options.max_kl is not None
+        self._calibration = Calibration(skeleton, scratch)
+        four_bits = {each.weight for each in matrices if options.quantize == "int4" and not each.is_table}
+        if four_bits or options.max_kl:
+            self._calibration.run(text(), {each.weight for each in matrices}, four_bits)
+        costs = self._calibration.costs
+        narrowest = {each.weight: min(costs.get(each.weight, [Storage.INT8])) for each in matrices}
+        self.allocation = Allocation(narrowest, costs)
+        self.allocation.raise_most_sensitive()
+
+    def apply_to(self, graph: Graph) -> Pass:
+        graph.storage = dict(self.allocation.storage)
+        note_incompressible(graph)
+        if self._is_calibrated:
+            products = (each.weight for each in compressible(graph) if not each.is_table)
+            note_kept(graph, (weight for weight in products if weight not in self.allocation.costs), "8 bits", UNSEEN)
+        graph.note(f"Of the matrices' weights: {self.allocation}.")
+        return partial(store_in_blocks, calibration=self._calibration)

@@ -1,0 +1,85 @@
+"""How a graph uses each weight, which decides whether the weight can be stored in fewer bits.
+
+A table is a weight that is read a row at a time: an embedding, or the stacked matrices of experts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from exportkit.errors import some
+from exportkit.loading.weights import Matrix, Weight
+from exportkit.lowering.emitter import FLOAT, Emitter, Value, dims, operands
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.nodes import Linear
+from exportkit.lowering.tensors import weight_of
+from exportkit.precision.blocks import BLOCK
+
+UNSEEN = "calibration saw no product with it"
+
+
+@dataclass(frozen=True)
+class Compressible:
+    """A parameter that only lookups and matrix products read, and those in one orientation."""
+
+    matrix: Matrix  # as [outputs, inputs]
+    is_table: bool
+
+    @property
+    def weight(self) -> Weight:
+        return self.matrix.weight
+
+
+def lookups(value: Value) -> list[ir.Node]:
+    gathers = (use for use in value.uses() if use.node.op_type == "Gather" and use.idx == 0)
+    return [use.node for use in gathers if use.node.attributes.get_int("axis", 0) == 0]
+
+
+def _parameters(graph: Graph) -> list[Value]:
+    """Without the buffers: a computed table, as of sines and cosines, stays exact."""
+    return [value for value in graph.weights() if weight_of(value).is_parameter]
+
+
+def _as_compressible(value: Value) -> Compressible | None:
+    linears = (Linear.of(node) for node in value.consumers() if node.op_type == Linear.OP_TYPE)
+    transposed = [linear.transposed for linear in linears if linear.x is not value]
+    transposed += [False for _ in lookups(value)]
+    if (
+        value.dtype != FLOAT
+        or len(dims(value)) < 2
+        or len(transposed) != len(value.uses())
+        or len(set(transposed)) != 1
+    ):
+        return None
+    return Compressible(Matrix(weight_of(value), transposed[0]), is_table=bool(lookups(value)))
+
+
+def compressible(graph: Graph) -> list[Compressible]:
+    return [each for value in _parameters(graph) if (each := _as_compressible(value))]
+
+
+def note_kept(graph: Graph, weights: Iterable[Weight], storage: str, reason: str) -> None:
+    if names := [weight.name for weight in weights]:
+        graph.note(f"Kept in {storage}, because {reason}: {some(names)}.")
+
+
+def note_incompressible(graph: Graph) -> None:
+    """Name the other parameters that are matrices, with two long axes. A bias or a short convolution is none."""
+    others = (weight_of(value) for value in _parameters(graph) if not _as_compressible(value))
+    matrices = (weight for weight in others if sum(size >= BLOCK for size in weight.shape) > 1)
+    note_kept(graph, matrices, "fp32", "the model uses it other than in a plain product or lookup")
+
+
+def replace_lookups(graph: Graph, table: Value, look_up: Callable[[Emitter, Value], Value]) -> None:
+    """`look_up(emitter, indices)` gives the rows in fp32. A lookup may stand in the body of a loop."""
+    for node in lookups(table):
+        scope = node.graph
+        assert isinstance(scope, ir.Graph)
+        g = graph.g if scope is graph.g.graph else Emitter(scope, outer=graph.g)
+        graph.replace(node.outputs[0], look_up(g, operands(node)[1]))
+        scope.remove(node, safe=True)
+        if g is not graph.g:
+            scope.sort()

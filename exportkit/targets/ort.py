@@ -1,0 +1,19 @@
+"""The default: every kernel of a recent onnxruntime."""
+
+from exportkit.targets.target import Kernel, Target
+
+ORT = Target(
+    "ort",
+    frozenset(
+        {
+            Kernel.RMS_NORM,
+            Kernel.ROTARY,
+            Kernel.ATTENTION,
+            Kernel.QUERY_SEQLENS,
+            Kernel.LINEAR_ATTENTION,
+            Kernel.BLOCK_PRODUCT,
+        }
+    ),
+    oldest_onnxruntime="1.23",
+    needs_newer={"GroupQueryAttention": "1.32", "LinearAttention": "1.32"},
+)

@@ -1,0 +1,48 @@
+"""What a target is: the kernels that the runtime has, and what follows from them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from packaging.version import Version
+
+
+class Kernel(enum.Enum):
+    """Something beyond standard ONNX, with the types of its nodes.
+
+    Each pass names the one that it needs, so a target's kernels choose its passes.
+    """
+
+    RMS_NORM = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+    ROTARY = ("RotaryEmbedding",)
+    ATTENTION = ("GroupQueryAttention",)  # with its attention_bias
+    QUERY_SEQLENS = ()  # the input of that kernel which admits several new tokens onto a past at a batch above 1
+    LINEAR_ATTENTION = ("LinearAttention",)
+    BLOCK_PRODUCT = ("MatMulNBits",)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    kernels: frozenset[Kernel]
+    oldest_onnxruntime: str
+    needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
+
+    def has(self, kernel: Kernel) -> bool:
+        return kernel in self.kernels
+
+    @property
+    def is_standard(self) -> bool:
+        return not self.kernels
+
+    @property
+    def appends_by_row(self) -> bool:
+        """Whether its fused attention takes several new tokens onto a past only one row at a time."""
+        return self.has(Kernel.ATTENTION) and not self.has(Kernel.QUERY_SEQLENS)
+
+    def onnxruntime_for(self, op_types: Iterable[str]) -> str:
+        """The oldest version that runs a graph with nodes of these types."""
+        newer = (self.needs_newer[op_type] for op_type in op_types if op_type in self.needs_newer)
+        return max([self.oldest_onnxruntime, *newer], key=Version)
