@@ -35,6 +35,7 @@ from exportkit.writing.publish import publishing
 if TYPE_CHECKING:
     from exportkit.loading.source import ModelLike, Source
     from exportkit.runtime.model import ExportedModel
+    from exportkit.runtime.session import Provider
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ def _export_around(file: Path) -> Path | None:
 def load(
     path: PathLike,
     *,
-    providers: Sequence[Any] | str | None = None,
+    providers: Sequence[Provider] | str | None = None,
     threads: int | None = None,
     allow_edits: bool = False,
 ) -> ExportedModel:

@@ -59,10 +59,10 @@ def try_variant(model, job, traced, seeds):
     scenarios = [scenario for report in reports for scenario in report.scenarios]
     not_run = {each.name: each.reason for each in scenarios if each.status == "not run"}
     alarms = [f"{each.name}: {each.explanation}" for report in reports for each in report.failures]
-    excuse = f"Not run: {', '.join(not_run)} ({next(iter(not_run.values()))})." if not_run else ""
+    left_out = f"Not run: {', '.join(not_run)} ({next(iter(not_run.values()))})." if not_run else ""
     return {
         "verdict": "fails on another seed" if alarms else "partly checked" if not_run else "passes",
-        "reason": " ".join([*alarms[:1], excuse, *manifest.graph.notes]).strip(),
+        "reason": " ".join([*alarms[:1], left_out, *manifest.graph.notes]).strip(),
         "fusions": manifest.graph.fusions,
         "error": max(each.error or 0 for each in scenarios),
         "seconds": round(time.monotonic() - start, 1),

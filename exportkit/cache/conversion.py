@@ -82,9 +82,9 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
     for slot in slots:
         tensor, shape = state.pop(slot.key, None), slot.layout.sized(batch, contents.length)
         if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
+            problem = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
             raise InputError(
-                f"The cache's {slot.name} in layer {slot.layer} {found}, and this model needs {list(shape)}. "
+                f"The cache's {slot.name} in layer {slot.layer} {problem}, and this model needs {list(shape)}. "
                 "Pass a cache that this same model filled."
             )
         tensors[slot.key] = tensor.detach().to("cpu", getattr(torch, slot.dtype), copy=True)

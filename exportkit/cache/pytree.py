@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+import transformers
 
 from exportkit.cache.walk import Path, counter, is_state, leaves, rebuilt, with_history
-from exportkit.compat.torch import MappingKey, register_pytree
+from exportkit.compat.torch import KeyEntry, MappingKey, register_pytree
 from exportkit.compat.transformers import COUNTERS, USER_DEFINED, WINDOW_TENSOR
 from exportkit.contract.state import KEY, ROLE_IN_TRANSFORMERS, UNKNOWN, Role
 
@@ -23,18 +24,18 @@ def _role_at(path: Path) -> Role:
     return next((ROLE_IN_TRANSFORMERS[part] for part in map(str, path) if part in ROLE_IN_TRANSFORMERS), UNKNOWN)
 
 
-def _whole(cache: Any) -> Any:
+def _with_full_history(cache: transformers.Cache) -> transformers.Cache:
     """The cache with the full length in its sliding layers too, as traced code expects."""
     seen = {path[:-1]: leaf for path, leaf in leaves(cache) if path[-1] == "cumulative_length"}
 
-    def change(path: Any, leaf: Any) -> Any:
+    def change(path: Path, leaf: torch.Tensor) -> object:
         length = seen.get(path[:-1])
         return with_history(leaf, 2, length) if is_state(leaf) and type(length) is int else leaf
 
     return rebuilt(cache, change)
 
 
-def _describe(node: Any, name: Any = None) -> Any:
+def _describe(node: Any, name: object = None) -> list[object]:
     """The structure of a cache as JSON, without anything that changes from step to step."""
     if is_state(node):
         return ["state"]
@@ -73,23 +74,25 @@ def _build(described: Any, tensors: list[Any]) -> Any:
     return parts[0]
 
 
-def _states(cache: Any) -> list[tuple[Any, torch.Tensor]]:
+def _states(cache: transformers.Cache) -> list[tuple[Path, torch.Tensor]]:
     """The state tensors, in the order in which `_describe` lists them."""
     order = _build(_describe(cache), list(range(sum(is_state(leaf) for _, leaf in leaves(cache)))))
-    found = dict(leaves(_whole(cache)))
-    return [(path, found[path]) for path, _ in leaves(order) if is_state(found.get(path))]
+    tensors = dict(leaves(_with_full_history(cache)))
+    return [(path, tensors[path]) for path, _ in leaves(order) if is_state(tensors.get(path))]
 
 
-def _flatten(cache: Any) -> tuple[list[Any], str]:
+def _flatten(cache: transformers.Cache) -> tuple[list[torch.Tensor], str]:
     return [tensor for _, tensor in _states(cache)], json.dumps(_describe(cache))
 
 
-def _flatten_with_keys(cache: Any) -> tuple[list[tuple[Any, Any]], str]:
-    keyed: list[tuple[Any, Any]] = [(MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)]
+def _flatten_with_keys(cache: transformers.Cache) -> tuple[list[tuple[KeyEntry, torch.Tensor]], str]:
+    keyed: list[tuple[KeyEntry, torch.Tensor]] = [
+        (MappingKey("_".join(map(str, path))), tensor) for path, tensor in _states(cache)
+    ]
     return keyed, json.dumps(_describe(cache))
 
 
-def _unflatten(tensors: Any, context: str) -> Any:
+def _unflatten(tensors: Iterable[torch.Tensor], context: str) -> transformers.Cache:
     cache = _build(json.loads(context), list(tensors))
     keys = [leaf for path, leaf in leaves(cache) if is_state(leaf) and _role_at(path) is KEY]
     length = keys[0].shape[-2] if keys else 0
@@ -101,7 +104,7 @@ def register(kind: type, undo: ExitStack) -> None:
     register_pytree(kind, _flatten, _unflatten, _flatten_with_keys, undo)
 
 
-def dynamic_shapes(inputs: Any) -> Any:
+def dynamic_shapes(inputs: object) -> Any:
     """The `dynamic_shapes` argument of torch.export.export for a decoder's inputs: a dict or a tuple.
 
     Batch and length are dynamic in every tensor and cache. Trace with at least two rows, two new tokens and
@@ -109,7 +112,7 @@ def dynamic_shapes(inputs: Any) -> Any:
     """
     dynamic = torch.export.Dim.DYNAMIC
 
-    def axes(value: Any) -> Any:
+    def axes(value: object) -> object:
         if isinstance(value, torch.Tensor):
             return {0: dynamic, 2: dynamic} if value.ndim == 4 else dict.fromkeys(range(min(value.ndim, 2)), dynamic)
         if isinstance(value, Mapping):

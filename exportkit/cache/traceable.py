@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
+import transformers
 from transformers import cache_utils
 
 from exportkit.cache.walk import is_state, rebuilt
@@ -19,7 +20,7 @@ class ListCache:
     """Stands in for transformers' Cache where that is an nn.Module."""
 
     def __init__(self) -> None:
-        self.layers: list[Any] = []
+        self.layers: list[transformers.DynamicLayer] = []
 
 
 class ListLayer:
@@ -31,7 +32,7 @@ class ListLayer:
 class _Column(Sequence[Any]):
     """The keys or the values of every layer, as a list that writes through."""
 
-    def __init__(self, layers: list[Any], name: str) -> None:
+    def __init__(self, layers: list[transformers.DynamicLayer], name: str) -> None:
         self._layers, self._name = layers, name
 
     def __len__(self) -> int:
@@ -75,11 +76,18 @@ class TraceableCache(_Base):
     def __iter__(self) -> Iterator[Pair]:
         return iter(self.to_legacy_cache())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Copies leave the autograd graph, which deepcopy can't follow."""
         return rebuilt(self, lambda _, leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf)
 
-    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Pair:
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: object,
+        **kwargs: object,
+    ) -> Pair:
         """Append to a layer, and return all that it holds."""
         self.layers.extend(_Layer() for _ in range(len(self.layers), layer_idx + 1))
         layer = self.layers[layer_idx]
@@ -107,7 +115,9 @@ class TraceableCache(_Base):
         return tuple((layer.keys, layer.values) for layer in self.layers)
 
     @classmethod
-    def from_legacy_cache(cls, past_key_values: Iterable[Any] | None = None, *, cache: Any = None) -> Self:
+    def from_legacy_cache(
+        cls, past_key_values: Iterable[Any] | None = None, *, cache: transformers.Cache | None = None
+    ) -> Self:
         """A cache with the contents of (key, value) pairs or of another cache, under either name."""
         made = cls()
         given = cache if past_key_values is None else past_key_values
@@ -129,15 +139,15 @@ class TraceableCache(_Base):
         if max_length or not IS_V5:
             self._map(lambda tensor: tensor[..., :max_length, :])
 
-    def batch_split(self, full_batch_size: int, split_size: int, *_: Any) -> list[Self]:
+    def batch_split(self, full_batch_size: int, split_size: int, *_: object) -> list[Self]:
         if split_size < 1:
             raise InputError(f"split_size must be at least 1, not {split_size}.")
         spans = [slice(start, start + split_size) for start in range(0, full_batch_size, split_size)]
         return [self._mapped(lambda tensor, span=span: tensor[span]) for span in spans]  # type: ignore[misc]
 
     @classmethod
-    def from_batch_splits(cls, splits: Sequence[Self], *_: Any) -> Self:
-        def joined(parts: Sequence[Any]) -> Any:
+    def from_batch_splits(cls, splits: Sequence[Self], *_: object) -> Self:
+        def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
             return torch.cat(list(parts)) if is_state(parts[0]) else None
 
         layers = zip(*splits, strict=True)

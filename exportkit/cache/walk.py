@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from transformers import PretrainedConfig
 
 from exportkit.compat.transformers import COUNTERS
@@ -19,7 +20,7 @@ State = dict[str, torch.Tensor]  # by Slot.key
 _ENDLESS = 2**30
 
 
-def _children(node: Any) -> Mapping[Any, Any] | None:
+def _children(node: object) -> Mapping[Any, Any] | None:
     if isinstance(node, dict):
         return node
     if isinstance(node, list | tuple):
@@ -29,7 +30,7 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     return None if callable(node) and not isinstance(node, torch.nn.Module) else vars(node)
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(node: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     children = _children(node)
     if children is None:
         yield path, node
@@ -37,7 +38,7 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(child, (*path, key))
 
 
-def rebuilt(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+def rebuilt(node: object, change: Callable[[Path, Any], object], path: Path = ()) -> Any:
     """A copy of a cache's structure with every leaf passed through `change`."""
     children = _children(node)
     if children is None:
@@ -50,7 +51,7 @@ def rebuilt(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
     return twin
 
 
-def is_state(leaf: Any) -> bool:
+def is_state(leaf: object) -> bool:
     """Whether a leaf holds state, unlike a counter or the flat placeholder of an unused layer."""
     return isinstance(leaf, torch.Tensor) and leaf.ndim >= 2
 
@@ -68,7 +69,7 @@ def slot_of(path: Path) -> tuple[int, str]:
     return layer, "_".join([role.name if role else name, *suffix])
 
 
-def state_of(cache: Any) -> State:
+def state_of(cache: object) -> State:
     """The state tensors of a cache or of legacy tuples."""
     return {state_key(*slot_of(path)): leaf for path, leaf in leaves(cache) if is_state(leaf)}
 
@@ -79,7 +80,7 @@ def with_history(tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
     return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - axis - 1) + (missing, 0)) if missing > 0 else tensor
 
 
-def counter(like: Any, length: Any) -> Any:
+def counter(like: object, length: int) -> int | torch.Tensor:
     return torch.full((), length, dtype=like.dtype) if isinstance(like, torch.Tensor) else length
 
 
@@ -87,22 +88,22 @@ def counter(like: Any, length: Any) -> Any:
 class CacheTemplate:
     """A model's own kind of cache, and how to fill one with flat tensors."""
 
-    template: Any
+    template: transformers.Cache
     slots: dict[Path, Slot]
 
     def remembering(self) -> CacheTemplate:
         """The same kind of cache, with sliding layers that drop nothing. The model's mask still has its window."""
 
-        def widen(path: Path, leaf: Any) -> Any:
+        def widen(path: Path, leaf: object) -> object:
             return _ENDLESS if path[-1] == "sliding_window" and leaf else leaf
 
         return CacheTemplate(rebuilt(self.template, widen), self.slots)
 
-    def fill(self, state: State, length: Any, *, forget: bool = False) -> Any:
+    def fill(self, state: State, length: int, *, forget: bool = False) -> transformers.Cache:
         """A cache that holds `state` after `length` tokens. With `forget`, sliding layers keep only their window."""
         windows = {path[:-1]: leaf for path, leaf in leaves(self.template) if path[-1] == "sliding_window" and leaf}
 
-        def change(path: Path, leaf: Any) -> Any:
+        def change(path: Path, leaf: object) -> object:
             slot = self.slots.get(path)
             if slot is None:
                 return counter(leaf, length) if path[-1] in COUNTERS else leaf

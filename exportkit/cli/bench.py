@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from exportkit import progress
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.options import as_path
 from exportkit.errors import InputError
 from exportkit.loading.source import open_source
+from exportkit.runtime.model import ExportedModel
 from exportkit.system.threads import torch_threads
 
 _QUESTION = 8  # tokens after the reused part of a prompt
@@ -49,14 +51,16 @@ class _Clock:
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
 
-    def put(self, _: Any) -> None:
+    def put(self, _: object) -> None:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
         del self.times[1]  # the prompt itself
 
 
-def timed(model: Any, ids: torch.Tensor, new_tokens: int, prefix: Any = None) -> Speed:
+def timed(
+    model: transformers.GenerationMixin, ids: torch.Tensor, new_tokens: int, prefix: transformers.Cache | None = None
+) -> Speed:
     """One greedy `generate`. Copying the `prefix` cache counts towards the first token."""
     clock = _Clock()
     cache = {} if prefix is None else {"past_key_values": copy.deepcopy(prefix)}
@@ -67,19 +71,19 @@ def timed(model: Any, ids: torch.Tensor, new_tokens: int, prefix: Any = None) ->
     return Speed(first - start, (len(clock.times) - 2) / max(last - first, 1e-9))
 
 
-def eager_beside(folder: str, model: str | None, trust_remote_code: bool) -> Any:
+def eager_beside(folder: str, model: str | None, trust_remote_code: bool) -> transformers.PreTrainedModel:
     """The model that was exported, with the attention that transformers would pick for speed."""
     origin = Manifest.read(as_path(folder)).origin
     if model is None and origin.source is None:
         raise InputError(f"{folder} does not say which model it came from. Name it with --model.")
     how: dict[str, Any] = {} if model else {"revision": origin.revision, "adapter": origin.adapter}
-    eager = open_source(model or str(origin.source), trust_remote_code=trust_remote_code, **how).whole()
+    eager = open_source(model or str(origin.source), trust_remote_code=trust_remote_code, **how).merged()
     with suppress(ValueError, AttributeError):
         eager.set_attn_implementation("sdpa")
     return eager
 
 
-def compare(exported: Any, eager: Any, work: Workload) -> Comparison:
+def compare(exported: ExportedModel, eager: transformers.PreTrainedModel, work: Workload) -> Comparison:
     if (limit := exported._manifest.spec.limit) and work.prompt_tokens + work.new_tokens > limit:
         raise InputError(f"This model can represent {limit} tokens. Lower --prompt-tokens or --new-tokens.")
     count = min(eager.get_input_embeddings().weight.shape[0], 1000)

@@ -72,8 +72,8 @@ def write_reports(report: Report, files: dict[str, Path]) -> None:
             raise InputError(f"Can't write {path} ({error.strerror}). Give --{kind} another path.") from error
 
 
-def show_speeds(found: Comparison) -> None:
-    ours, eager = found.exported, found.eager
+def show_speeds(speeds: Comparison) -> None:
+    ours, eager = speeds.exported, speeds.eager
     lines = [
         (
             "first token",
@@ -84,10 +84,10 @@ def show_speeds(found: Comparison) -> None:
         ("decoding", f"{ours.rate:.1f} tokens/s", f"{eager.rate:.1f} tokens/s", f"{ours.rate / eager.rate:.2f}x"),
     ]
     show_table(("", "export", "eager", "speed-up"), lines)
-    if found.reused:
-        sooner = f"{found.reused * 1e3:.0f} ms, {ours.first / found.reused:.1f}x sooner"
+    if speeds.reused:
+        sooner = f"{speeds.reused * 1e3:.0f} ms, {ours.first / speeds.reused:.1f}x sooner"
         print(f"With the prompt's cache reused, the first token takes {sooner}.")
-    work = found.workload
+    work = speeds.workload
     print(
         f"Medians of {work.rounds} turns each: {work.prompt_tokens} prompt tokens, {work.new_tokens} new ones, greedy."
     )
@@ -97,8 +97,8 @@ def show_patches() -> None:
     from exportkit.compat.transformers import versions
     from exportkit.patching.catalog import PATCHES
 
-    found = versions()
-    print(f"transformers {found['transformers']}, torch {found['torch']}\n")
+    installed = versions()
+    print(f"transformers {installed['transformers']}, torch {installed['torch']}\n")
     lines = [
         (each.name, "applies", each.reason)
         if each.applies

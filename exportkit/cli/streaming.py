@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import jinja2
 import transformers
@@ -13,7 +12,14 @@ from exportkit.errors import InputError, brief
 from exportkit.loading.tokenizer import load_tokenizer
 
 
-def stream(model: Any, folder: str, prompt: str, chat: bool, max_new_tokens: int, trust_remote_code: bool) -> None:
+def stream(
+    model: transformers.GenerationMixin,
+    folder: str,
+    prompt: str,
+    chat: bool,
+    max_new_tokens: int,
+    trust_remote_code: bool,
+) -> None:
     tokenizer = load_tokenizer(as_path(folder), trust_remote_code)
     if tokenizer is None:
         raise InputError(

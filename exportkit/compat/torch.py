@@ -5,17 +5,21 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 Module = TypeVar("Module", bound=torch.nn.Module)
-Hook = Callable[..., Any]
+# A call that we only watch or pass on, as in a hook, a patch or a TorchFunctionMode.
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
 tree_leaves, tree_map_only = pytree.tree_leaves, pytree.tree_map_only
+KeyEntry: TypeAlias = pytree.KeyEntry
 MappingKey = pytree.MappingKey
 without_torch_function = torch._C.DisableTorchFunction
 
@@ -23,12 +27,12 @@ without_torch_function = torch._C.DisableTorchFunction
 class ForwardHook(NamedTuple):
     """One hook's place in its module. Assigning to `table[key]` replaces the hook."""
 
-    table: dict[int, Hook]
+    table: dict[int, Function]
     key: int
     with_kwargs: bool
 
     @property
-    def function(self) -> Hook:
+    def function(self) -> Function:
         return self.table[self.key]
 
 
@@ -73,7 +77,7 @@ def register_pytree(
     kind: type,
     flatten: Callable[[object], tuple[list[torch.Tensor], str]],
     unflatten: Callable[..., object],
-    flatten_with_keys: Callable[..., tuple[list[tuple[Any, torch.Tensor]], str]],
+    flatten_with_keys: Callable[..., tuple[list[tuple[KeyEntry, torch.Tensor]], str]],
     undo: ExitStack,
 ) -> None:
     """Make `kind` a pytree node until `undo` closes, setting aside any registration that it has."""

@@ -44,13 +44,13 @@ _EXPERTS_FUNCTIONS = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 
 
 def versions() -> dict[str, str]:
-    found = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+    installed = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     for name in ("exportkit", "onnx-ir", "onnxruntime"):
         try:
-            found[name] = importlib.metadata.version(name)
+            installed[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-    return found
+    return installed
 
 
 def was_loaded(tensor: torch.Tensor) -> bool:
@@ -81,37 +81,37 @@ def cache_argument(model: torch.nn.Module) -> str:
     return next((name for name in CACHE_NAMES if name in parameters), CACHE_NAME)
 
 
-def returned_cache(output: Mapping[str, Any]) -> Any:
+def returned_cache(output: Mapping[str, object]) -> transformers.Cache | None:
     """The cache in a model's output, without touching a deprecated spelling."""
     return next((value for name, value in output.items() if name in CACHE_NAMES), None)
 
 
-def new_cache(config: Any) -> Any:
+def new_cache(config: transformers.PretrainedConfig) -> transformers.Cache:
     """The empty cache that transformers would make for this config."""
     return cache_utils.DynamicCache(config=config) if CACHE_HAS_LAYERS else cache_utils.DynamicCache()
 
 
-def starting_cache(model: torch.nn.Module) -> Any:
+def starting_cache(model: torch.nn.Module) -> transformers.Cache | None:
     """None where the model makes its own. Given none, transformers 4.47 falls back to deprecated tuples."""
     takes_one = CACHE_IS_MODULE and getattr(model, "_supports_cache_class", False)
     return cache_utils.DynamicCache() if takes_one else None
 
 
-def rope_settings(config: Any) -> list[dict[str, Any]]:
+def rope_settings(config: transformers.PretrainedConfig) -> list[dict[str, Any]]:
     """The RoPE settings of each kind of layer, each with a `rope_type`."""
     settings = getattr(config, "rope_parameters" if IS_V5 else "rope_scaling", None) or {}
     nested = [value for value in settings.values() if isinstance(value, dict)]
     return [{"rope_type": each.get("type", "default"), **each} for each in nested or [settings]]
 
 
-def longrope_switch(config: Any, settings: Mapping[str, Any]) -> int:
+def longrope_switch(config: transformers.PretrainedConfig, settings: Mapping[str, Any]) -> int:
     """The length after which LongRoPE takes its long factors."""
     name = "original_max_position_embeddings"
-    found = settings.get(name) if IS_V5 else None
-    return int(found or getattr(config, name, None) or config.max_position_embeddings)
+    stated = settings.get(name) if IS_V5 else None
+    return int(stated or getattr(config, name, None) or config.max_position_embeddings)
 
 
-def rope_frequencies(module: Any, length: Any, layer_type: str | None) -> torch.Tensor:
+def rope_frequencies(module: Any, length: object, layer_type: str | None) -> torch.Tensor:
     """The inverse frequencies that a rotary module would switch to at `length`."""
     if not IS_V5:
         return module.rope_init_fn(module.config, module.inv_freq.device, seq_len=length)[0]
@@ -130,7 +130,7 @@ def _is_users_function(table: str, name: object) -> bool:
     return not str(getattr(functions[name], "__module__", "")).startswith("transformers.")
 
 
-def plain_attention(config: Any) -> str:
+def plain_attention(config: transformers.PretrainedConfig) -> str:
     """transformers' implementations all stand for "eager". A function of the user's own is a part of the model."""
     name = config._attn_implementation
     return name if _is_users_function(_ATTENTION_FUNCTIONS, name) else "eager"
@@ -139,7 +139,7 @@ def plain_attention(config: Any) -> str:
 def use_eager_code(model: torch.nn.Module) -> None:
     """Make a model that we own run its plain PyTorch attention and experts, or the user's own functions."""
     for module in model.modules():
-        config: Any = getattr(module, "config", None)
+        config: transformers.PretrainedConfig = getattr(module, "config", None)
         if isinstance(config, transformers.PretrainedConfig):
             config._attn_implementation_internal = plain_attention(config)  # the setter would reach the sub-configs
             experts = getattr(config, "_experts_implementation", "eager")

@@ -123,8 +123,8 @@ class Report:
             text += f"; with {self.gate_flags}"
         return f"{'PASSED' if self.passed else 'FAILED'}: {text}"
 
-    def to_json(self, **overrides: Any) -> str:
-        data = {"passed": self.passed, "verdict": self.verdict, **asdict(self), **overrides}
+    def to_json(self, **overrides: object) -> str:
+        data: dict[str, Any] = {"passed": self.passed, "verdict": self.verdict, **asdict(self), **overrides}
         for row, scenario in zip(data["scenarios"], self.scenarios, strict=True):
             row["error"] = scenario.error
         return json.dumps(_finite(data), indent=1) + "\n"
@@ -135,7 +135,7 @@ def failed_scenarios(report: Report) -> list[ScenarioResult]:
     return [failure for failure in report.failures if failure.name not in (WEIGHTS, QUALITY)]
 
 
-def _finite(data: Any) -> Any:
+def _finite(data: object) -> object:
     """JSON has no infinity or NaN, so they are written as strings."""
     if isinstance(data, dict):
         return {key: _finite(value) for key, value in data.items()}

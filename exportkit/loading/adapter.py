@@ -24,18 +24,18 @@ def refuse_adapter_task(name: str, task: object) -> None:
 def find_adapter(adapter: PathLike | None, base: Checkpoint) -> Checkpoint | None:
     """The one that is named, or else one in the model's own folder, which transformers would apply too."""
     if adapter is not None:
-        found = find(adapter, extra=[WEIGHTS])
+        checkpoint = find(adapter, extra=[WEIGHTS])
     elif (base.folder / ADAPTER_CONFIG).is_file() and (base.folder / "config.json").is_file():
         base.fetch([WEIGHTS])
         if not any(base.folder.glob("adapter_model.*")):
             return None
-        found = base
+        checkpoint = base
     else:
         return None
-    if not all(any(found.folder.glob(name)) for name in (ADAPTER_CONFIG, "adapter_model.*")):
-        raise InputError(f"{found.name} lacks {ADAPTER_CONFIG} or its weights. Pass a folder that peft saved.")
-    refuse_adapter_task(found.name, read_json(found.folder / ADAPTER_CONFIG).get("task_type"))
-    return found
+    if not all(any(checkpoint.folder.glob(name)) for name in (ADAPTER_CONFIG, "adapter_model.*")):
+        raise InputError(f"{checkpoint.name} lacks {ADAPTER_CONFIG} or its weights. Pass a folder that peft saved.")
+    refuse_adapter_task(checkpoint.name, read_json(checkpoint.folder / ADAPTER_CONFIG).get("task_type"))
+    return checkpoint
 
 
 def with_adapter(model: torch.nn.Module, adapter: Checkpoint) -> torch.nn.Module:

@@ -47,14 +47,16 @@ class Checkpoint:
         if named is not None:
             require_inside(str(named), self.folder / "config.json")
             (path,) = self.fetch([str(named)])
-            return [_whole(each) for each in (self.fetch(_shards(path)) if path.suffix == ".json" else [path])]
+            return [
+                _checked_weight_file(each) for each in (self.fetch(_shards(path)) if path.suffix == ".json" else [path])
+            ]
         for name in _WEIGHTS:
             index = self.folder / f"{name}.index.json"
             if index.is_file() and not (self.folder / name).is_file():
-                return [_whole(path) for path in self.fetch(_shards(index))]
+                return [_checked_weight_file(path) for path in self.fetch(_shards(index))]
             (path,) = self.fetch([name])
             if path.is_file():
-                return [_whole(path)]
+                return [_checked_weight_file(path)]
         if (self.folder / MANIFEST).is_file():
             raise InputError(f"{self.name} is an export, not a checkpoint. Pass the model that it was made from.")
         if any(self.folder.glob("*.gguf")):
@@ -72,7 +74,7 @@ def _shards(index: Path) -> list[str]:
     return names
 
 
-def _whole(path: Path) -> Path:
+def _checked_weight_file(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download the checkpoint again.")
     try:

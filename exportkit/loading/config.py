@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
@@ -26,7 +25,7 @@ LIMITS = {
 }
 
 
-def _numbers(data: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _numbers(data: dict[str, object]) -> Iterator[tuple[str, float]]:
     for name, value in data.items():
         if isinstance(value, dict):
             yield from _numbers(value)
@@ -34,7 +33,7 @@ def _numbers(data: dict[str, Any]) -> Iterator[tuple[str, float]]:
             yield name, value
 
 
-def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers.PretrainedConfig:
     path = checkpoint.folder / "config.json"
     if not path.is_file():
         if (checkpoint.folder / ADAPTER_CONFIG).is_file():
@@ -66,7 +65,9 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     return config
 
 
-def auto_class(name: str, config: Any, trust_remote_code: bool) -> Any:
+def auto_class(
+    name: str, config: transformers.PretrainedConfig, trust_remote_code: bool
+) -> type[transformers.AutoModel]:
     """The transformers Auto class that builds this config's decoder."""
     kind = config.model_type
     if getattr(config, "is_encoder_decoder", False):

@@ -81,7 +81,7 @@ def _distance(first: Fingerprint, second: Fingerprint) -> float:
     if first.shape != second.shape or len(first.projections) != len(second.projections):
         return math.inf
     moved = math.dist(first.projections, second.projections) / math.sqrt(_PROJECTIONS)
-    return moved and moved / max(first.norm, second.norm, 1e-30)
+    return moved / max(first.norm, second.norm, 1e-30)
 
 
 def changed_weights(skeleton: Skeleton, recorded: dict[str, Fingerprint]) -> tuple[dict[str, float], list[str]]:
@@ -92,15 +92,15 @@ def changed_weights(skeleton: Skeleton, recorded: dict[str, Fingerprint]) -> tup
     """
     weights, shapes = _saved_weights(skeleton), {each.shape for each in recorded.values()}
     candidates = {weight for name, weight in weights.items() if name in recorded or weight.shape in shapes}
-    found = _fingerprints(weights, candidates)
-    distances = {name: _distance(each, found[name]) for name, each in recorded.items() if name in found}
+    current = _fingerprints(weights, candidates)
+    distances = {name: _distance(each, current[name]) for name, each in recorded.items() if name in current}
     for name, each in recorded.items():
-        under_adapter = found.get(name.removesuffix("weight") + "base_layer.weight")
-        if name not in found and under_adapter and _distance(each, under_adapter) <= _SAME:
+        under_adapter = current.get(name.removesuffix("weight") + "base_layer.weight")
+        if name not in current and under_adapter and _distance(each, under_adapter) <= _SAME:
             distances[name] = math.inf
     absent = [
         name
         for name, each in recorded.items()
-        if name not in found and not any(_distance(each, other) <= _SAME for other in found.values())
+        if name not in current and not any(_distance(each, other) <= _SAME for other in current.values())
     ]
     return {name: distance for name, distance in distances.items() if not distance <= _SAME}, absent

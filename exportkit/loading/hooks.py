@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
+import transformers
 
-from exportkit.compat.torch import ForwardHook, Hook, hooks_after, hooks_before
+from exportkit.compat.torch import ForwardHook, Function, hooks_after, hooks_before
 from exportkit.errors import InputError
 
 Module = torch.nn.Module
 
 
-def _is_own(hook: Hook) -> bool:
+def _is_own(hook: Function) -> bool:
     """transformers' and peft's hooks are known to work in a copy, and to outlive a merge."""
     while isinstance(hook, partial):
         hook = hook.func
@@ -42,7 +42,7 @@ def carry_hooks(wrappers: Sequence[Module], model: Module) -> None:
             model.register_forward_hook(hook.function, with_kwargs=hook.with_kwargs)
 
 
-def _on_original(hook: Hook, original: Module, _copy: Module, *arguments: object) -> object:
+def _on_original(hook: Function, original: Module, _copy: Module, *arguments: object) -> object:
     attributes = dict(vars(original))
     try:
         return hook(original, *arguments)
@@ -63,7 +63,7 @@ def _told_of_originals(copy: Module, model: Module) -> Iterator[None]:
         yield
 
 
-def _logits(model: Any) -> torch.Tensor | None:
+def _logits(model: transformers.PreTrainedModel) -> torch.Tensor | None:
     """None if the model raises. The probe says why."""
     ids = torch.arange(3, 9)[None] % len(model.get_input_embeddings().weight)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(6)[None]}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+import transformers
 
 from exportkit.compat.transformers import use_eager_code
 from exportkit.errors import InputError, brief
@@ -19,9 +20,9 @@ def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
     return [*model.parameters(), *model.buffers(), *loose]
 
 
-def eager_copy(model: torch.nn.Module, *, share: bool = True) -> Any:
+def eager_copy(model: torch.nn.Module, *, share: bool = True) -> transformers.PreTrainedModel:
     """The same modules, hooks and edits, on the CPU in fp32 and eval mode. fp32 weights are shared, not copied."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for tensor in _tensors(model):
         if tensor.is_meta:
             raise InputError("Some of the model's weights are on the meta device. Pass its folder or Hub id instead.")
@@ -37,12 +38,12 @@ def eager_copy(model: torch.nn.Module, *, share: bool = True) -> Any:
     return twin.eval()
 
 
-def is_adapted(model: Any) -> bool:
+def is_adapted(model: transformers.PreTrainedModel) -> bool:
     """Whether this is a peft wrapper around a model."""
     return hasattr(type(model), "get_base_model")
 
 
-def unwrapped(model: Any, *, merge: bool) -> Any:
+def unwrapped(model: transformers.PreTrainedModel, *, merge: bool) -> transformers.PreTrainedModel:
     """The transformers model inside a peft wrapper, with its adapter layers in place or merged into the weights."""
     if not is_adapted(model):
         return model

@@ -11,13 +11,12 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit.compat.torch import tree_leaves
+from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves
 from exportkit.errors import InputError
 from exportkit.loading.computed import attributes, tensors_in
 from exportkit.loading.stored import StoredTensor, row_chunks
@@ -63,7 +62,9 @@ class _Watch(TorchFunctionMode):
         self._placeholders = placeholders
         self.may_read = self.misused = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, zeros = kwargs or {}, self._placeholders
         if not any(map(zeros.overlaps, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)

@@ -44,8 +44,8 @@ _LOADING = threading.Lock()  # from_pretrained swaps functions of torch and tran
 
 class Source(ABC):
     name: str
-    config: Any
-    generation_config: Any
+    config: transformers.PretrainedConfig
+    generation_config: transformers.GenerationConfig
     origin: Origin
     parameter_count: int
     notes: list[str]
@@ -53,7 +53,7 @@ class Source(ABC):
     trust_remote_code: bool = False
 
     @abstractmethod
-    def eager(self) -> Any:
+    def eager(self) -> transformers.PreTrainedModel:
         """A fresh reference: the unpatched model in fp32, with plain attention."""
 
     @abstractmethod
@@ -61,8 +61,8 @@ class Source(ABC):
         """A fresh model to trace, with any adapter merged."""
 
     @abstractmethod
-    def whole(self) -> Any:
-        """The same, holding all its weights."""
+    def merged(self) -> transformers.PreTrainedModel:
+        """The same, with all its weights in memory."""
 
     def _describe(self, model_class: type, dtypes: set[str]) -> None:
         stored = " and ".join(sorted(dtypes))
@@ -111,12 +111,12 @@ class LiveSource(Source):
                 "tokens, save yours into the export."
             )
 
-    def eager(self) -> Any:
+    def eager(self) -> transformers.PreTrainedModel:
         model = live.unwrapped(live.eager_copy(self._model), merge=False)
         carry_hooks(self._wrappers, model)
         return model
 
-    def whole(self) -> Any:
+    def merged(self) -> transformers.PreTrainedModel:
         """An adapter stays apart if merging it would remove or move a module that has a hook."""
         adapted = live.eager_copy(self._model, share=not live.is_adapted(self._model))
         hooked = hooked_modules(live.unwrapped(adapted, merge=False))
@@ -127,7 +127,7 @@ class LiveSource(Source):
         return model
 
     def skeleton(self) -> Skeleton:
-        return Skeleton(self.whole())
+        return Skeleton(self.merged())
 
 
 def _doubts(model: transformers.PreTrainedModel, folder: Path | None) -> list[str]:
@@ -206,7 +206,7 @@ class CheckpointSource(Source):
                 "pooling and its head. exportkit takes causal language models only. Pass one."
             )
 
-    def _generation_config(self) -> Any:
+    def _generation_config(self) -> transformers.GenerationConfig:
         path = self._checkpoint.folder / "generation_config.json"
         if path.is_file():
             return read_generation_config(path)
@@ -215,7 +215,9 @@ class CheckpointSource(Source):
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.name} has invalid generation settings ({brief(error)}). Correct them.") from error
 
-    def _from_pretrained(self, folder: Path | None, state: dict[str, torch.Tensor] | None) -> Any:
+    def _from_pretrained(
+        self, folder: Path | None, state: dict[str, torch.Tensor] | None
+    ) -> tuple[transformers.PreTrainedModel, dict[str, list[str]]]:
         try:
             with _LOADING, computing_tensors(self._class):
                 return self._class.from_pretrained(
@@ -234,42 +236,42 @@ class CheckpointSource(Source):
             way_out = "Correct its code, or its weights" if is_custom(self._class) else "Download them again"
             raise InputError(f"The weights of {self.name} can't be loaded ({brief(error)}). {way_out}.") from error
 
-    def _load(self, state: dict[str, torch.Tensor] | None) -> Any:
+    def _load(self, state: dict[str, torch.Tensor] | None) -> transformers.PreTrainedModel:
         if state is None:  # transformers would apply an adapter that it finds there, before we do
             with plain_json(self._checkpoint.folder, without=[ADAPTER_CONFIG]) as folder:
-                model, found = self._from_pretrained(folder, None)
+                model, loading_info = self._from_pretrained(folder, None)
         else:
-            model, found = self._from_pretrained(None, state)
+            model, loading_info = self._from_pretrained(None, state)
         for kind, what in (("missing_keys", "missing weights"), ("mismatched_keys", "weights of the wrong shape")):
-            if names := sorted(key if isinstance(key, str) else key[0] for key in found[kind]):
+            if names := sorted(key if isinstance(key, str) else key[0] for key in loading_info[kind]):
                 more = f" and {len(names) - 3} more" if len(names) > 3 else ""
                 raise InputError(
                     f"{self.name} has {what}: {', '.join(names[:3])}{more}. exportkit never fills weights at "
                     "random. Pass a whole checkpoint of a causal language model, with its own config.json."
                 )
-        if unused := sorted(found["unexpected_keys"]):
+        if unused := sorted(loading_info["unexpected_keys"]):
             note = account_for(self.name, unused, model, self.config)
             if note not in self.notes:
                 self.notes.append(note)
         use_eager_code(model)
         return model.requires_grad_(False).eval()
 
-    def _adapted(self) -> Any:
+    def _adapted(self) -> transformers.PreTrainedModel:
         stored = None if self._loads_itself else self._stored
         model = self._load({key: tensor.load() for key, tensor in stored.items()} if stored else None)
         return with_adapter(model, self._adapter) if self._adapter else model
 
-    def eager(self) -> Any:
+    def eager(self) -> transformers.PreTrainedModel:
         return live.unwrapped(self._adapted(), merge=False)
 
-    def whole(self) -> Any:
+    def merged(self) -> transformers.PreTrainedModel:
         return live.unwrapped(self._adapted(), merge=True)
 
     def skeleton(self) -> Skeleton:
         if self._stored and not self._adapter and not self._loads_itself:
             if skeleton := streamed(self._stored, self._load):
                 return skeleton
-        return Skeleton(self.whole())
+        return Skeleton(self.merged())
 
 
 def open_source(

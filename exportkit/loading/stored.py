@@ -64,28 +64,28 @@ class StoredTensor(Header):
             with safe_open(self.file, "pt") as file:
                 tensor = file.get_tensor(self.key)
             return tensor.to(torch.float32 if self.is_float else tensor.dtype, copy=True)
-        whole = torch.empty(self.shape, dtype=torch.float32)
+        values = torch.empty(self.shape, dtype=torch.float32)
         for rows in row_chunks(self.shape):
             with safe_open(self.file, "pt") as file:
-                whole[rows] = file.get_slice(self.key)[rows]
-        return whole
+                values[rows] = file.get_slice(self.key)[rows]
+        return values
 
 
 def stored_tensors(files: list[Path]) -> dict[str, StoredTensor]:
-    found = {}
+    tensors = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part = file.get_slice(key)
-                    found[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), path, key)
+                    tensors[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), path, key)
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
-    return found
+    return tensors
 
 
 def pickled_headers(files: list[Path]) -> dict[str, Header]:
-    found = {}
+    headers = {}
     for path in files:
         try:
             tensors = dict(torch.load(path, map_location="meta", weights_only=True))
@@ -98,5 +98,5 @@ def pickled_headers(files: list[Path]) -> dict[str, Header]:
             raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
         for key, tensor in tensors.items():
             if isinstance(tensor, torch.Tensor):
-                found[key] = Header(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-    return found
+                headers[key] = Header(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+    return headers

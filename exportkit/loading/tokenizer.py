@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -17,7 +16,7 @@ def has_tokenizer(folder: Path | None) -> bool:
     return folder is not None and any(any(folder.glob(name)) for name in _VOCABULARIES)
 
 
-def load_tokenizer(folder: Path | None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(folder: Path | None, trust_remote_code: bool = False) -> transformers.PreTrainedTokenizerBase | None:
     """None where the folder has no tokenizer."""
     if folder is None or not has_tokenizer(folder):
         return None

@@ -22,10 +22,23 @@ import onnx_ir as ir
 import sympy
 import z3
 
-from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, RESHAPES, Value, constant, dims, has_dims
+from exportkit.lowering.emitter import (
+    BOOL,
+    FLOAT,
+    INT32,
+    INT64,
+    RESHAPES,
+    Dims,
+    Value,
+    constant,
+    dims,
+    has_dims,
+    scalar,
+)
 from exportkit.lowering.nodes import Attention
 from exportkit.lowering.tensors import is_weight, weight_of
 from exportkit.targets import group_query_attention as gqa
+from exportkit.tracing.sizes import Size
 from exportkit.tracing.solver import Inexpressible, Solver, Term, floor_divide, maximum, minimum, remainder
 
 Index = tuple[Term, ...]
@@ -57,20 +70,20 @@ def _array(value: Value) -> np.ndarray | None:
     return held.numpy() if held is not None and held.nbytes <= _LARGEST_TABLE else None
 
 
-def _is_whole(value: Value) -> bool:
+def _is_integral(value: Value) -> bool:
     """Whether it holds whole numbers only."""
-    if "is_whole" not in value.meta:
+    if "is_integral" not in value.meta:
         node = value.producer()
         if not _is_float(value):
-            whole = True
+            integral = True
         elif node is None:
             array = _array(value)
-            whole = array is not None and bool(np.all(array == np.floor(array)))
+            integral = array is not None and bool(np.all(array == np.floor(array)))
         else:
             keeps = node.op_type in (*_EXACT, *_MOVES, "Mul", "Cast")
-            whole = keeps and all(_is_whole(each) for each in node.inputs if each is not None)
-        value.meta["is_whole"] = whole
-    return bool(value.meta["is_whole"])
+            integral = keeps and all(_is_integral(each) for each in node.inputs if each is not None)
+        value.meta["is_integral"] = integral
+    return bool(value.meta["is_integral"])
 
 
 def _may_be_huge(value: Value) -> bool:
@@ -89,7 +102,7 @@ def _may_be_huge(value: Value) -> bool:
     return False
 
 
-def _shape(value: Value) -> tuple[Any, ...]:
+def _shape(value: Value) -> Dims:
     if not has_dims(value):
         raise Inexpressible("a shape that is not known")
     return dims(value)
@@ -112,9 +125,11 @@ class Elements:
         """`mask` is the graph's attention_mask, which holds 0 and 1."""
         self.solver = Solver()
         self._mask = mask
-        self._known: dict[tuple[Any, ...], tuple[Index, Term]] = {}  # holding an index keeps its ids from being reused
+        self._known: dict[
+            tuple[object, ...], tuple[Index, Term]
+        ] = {}  # holding an index keeps its ids from being reused
 
-    def any_index(self, shape: Sequence[Any]) -> tuple[Index, list[Term]]:
+    def any_index(self, shape: Sequence[Size]) -> tuple[Index, list[Term]]:
         """Unknowns for the axes of a tensor, and the premises that they lie inside it."""
         index = tuple(z3.FreshInt(ctx=self.solver.context) for _ in shape)
         inside = [z3.And(each >= 0, each < self.solver.term(size)) for each, size in zip(index, shape, strict=True)]
@@ -159,7 +174,7 @@ class Elements:
             return start + index[0] * step
         raise Inexpressible(node.op_type)
 
-    def _number(self, number: Any, value: Value) -> Term:
+    def _number(self, number: float, value: Value) -> Term:
         context = self.solver.context
         if value.dtype == BOOL:
             return z3.BoolVal(bool(number), context)
@@ -204,19 +219,19 @@ class Elements:
 
     def _elementwise(self, node: Any, terms: list[Term]) -> Term:
         kind, (result,) = node.op_type, node.outputs
-        whole = [_is_whole(each) for each in node.inputs]
+        integral = [_is_integral(each) for each in node.inputs]
         if kind == "Cast" and (result.dtype in _WIDE or node.inputs[0].dtype == BOOL):
-            if whole[0] or _is_float(result):
+            if integral[0] or _is_float(result):
                 return self._cast(terms[0], result)
         elif result.dtype in _WIDE:
             if kind in _EXACT:
                 return _EXACT[kind](*terms)
-            if kind in _COMPARISONS and all(whole):
+            if kind in _COMPARISONS and all(integral):
                 return _COMPARISONS[kind](*terms)
             by_number = [constant(each) is not None and _shape(each) in ((), (1,)) for each in node.inputs]
-            if kind == "Mul" and (all(whole) or any(by_number)):
+            if kind == "Mul" and (all(integral) or any(by_number)):
                 return terms[0] * terms[1]
-            if kind == "Div" and _is_float(result) and by_number[1] and constant(node.inputs[1]).all():
+            if kind == "Div" and _is_float(result) and by_number[1] and scalar(node.inputs[1]) != 0:
                 return terms[0] / terms[1]
             if kind == "Div" and not _is_float(result):  # rounds towards zero
                 left, right = terms
@@ -234,7 +249,7 @@ class Elements:
             return term if z3.is_real(term) else z3.ToReal(term)
         return z3.ToInt(term) if z3.is_real(term) else term
 
-    def _from_end(self, position: Term, size: Any) -> Term:
+    def _from_end(self, position: Term, size: Size) -> Term:
         return z3.If(position < 0, position + self.solver.term(size), position)
 
     def _moved(self, node: Any, index: Index) -> Term:
@@ -289,22 +304,22 @@ class Elements:
         later = self._joined(rest, _with(index, axis, index[axis] - length), axis)
         return z3.If(index[axis] < length, self.at(first, index), later)
 
-    def _reshaped(self, index: Index, shape: Sequence[Any], source: Sequence[Any]) -> Index:
+    def _reshaped(self, index: Index, shape: Sequence[Size], source: Sequence[Size]) -> Index:
         """The index into `source` of the same element. Each run of axes with equal products is worked out alone."""
         given = [(each, size) for each, size in zip(index, shape, strict=True) if size != 1]
         wanted = [axis for axis, size in enumerate(source) if size != 1]
-        found = [self.solver.integer(0)] * len(source)
+        source_index = [self.solver.integer(0)] * len(source)
         while given and wanted:
             count, other = _equal_products([size for _, size in given], [source[axis] for axis in wanted])
             flat = reduce(lambda flat, pair: flat * self.solver.term(pair[1]) + pair[0], given[1:count], given[0][0])
             for axis in wanted[1:other][::-1]:
-                found[axis], flat = flat % self.solver.term(source[axis]), flat / self.solver.term(source[axis])
-            found[wanted[0]] = flat
+                source_index[axis], flat = flat % self.solver.term(source[axis]), flat / self.solver.term(source[axis])
+            source_index[wanted[0]] = flat
             given, wanted = given[count:], wanted[other:]
-        return tuple(found)
+        return tuple(source_index)
 
 
-def _equal_products(first: list[Any], second: list[Any]) -> tuple[int, int]:
+def _equal_products(first: list[Size], second: list[Size]) -> tuple[int, int]:
     """How many leading sizes of each give the same product."""
     for count in range(1, len(first) + 1):
         for other in range(1, len(second) + 1):

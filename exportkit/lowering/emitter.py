@@ -7,17 +7,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 import sympy
 
 from exportkit.lowering import kernels, size_arithmetic
-from exportkit.tracing.sizes import S, T
+from exportkit.tracing.sizes import S, Size, T
 
 Value = ir.Value
-Dims = tuple[Any, ...]  # each an int, or a sympy expression in B, S and T
+Dims: TypeAlias = tuple[Size, ...]
+Operand: TypeAlias = Value | Size | float
 FLOAT, HALF, INT64, INT32, BOOL = (ir.DataType[name] for name in ("FLOAT", "FLOAT16", "INT64", "INT32", "BOOL"))
 DOUBLE = ir.DataType.DOUBLE
 MICROSOFT = "com.microsoft"
@@ -56,7 +57,7 @@ def made_by(value: Value | None, *op_types: str) -> Any:
     return node if node is not None and node.op_type in op_types else None
 
 
-def constant(value: Value | None) -> Any:
+def constant(value: Value | None) -> np.ndarray | None:
     """The numpy array of a small constant, or None."""
     held = value.const_value if value is not None else None
     return held.numpy() if isinstance(held, ir.Tensor) else None
@@ -72,7 +73,7 @@ def broadcast(*shapes: Dims) -> Dims:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
-def _never_zero(size: Any) -> bool:
+def _never_zero(size: Size) -> bool:
     return isinstance(size, int) or bool(size.xreplace({T: S + _PAST}).is_positive)
 
 
@@ -80,11 +81,13 @@ class Emitter:
     def __init__(self, graph: ir.Graph, outer: Emitter | None = None) -> None:
         """With `outer`, this is the body of a loop, and its constants live in the outer graph."""
         self.graph, self._outer = graph, outer
-        self.symbols: dict[Any, Callable[[], Value]] = {}  # int64 [1], made on demand: an unused node gets dropped
+        self.symbols: dict[
+            sympy.Symbol, Callable[[], Value]
+        ] = {}  # int64 [1], made on demand: an unused node gets dropped
         self.kernels: kernels.Kernels = outer.kernels if outer else kernels.OLDEST
         self._is_frozen = False
         self._made: dict[Any, Any] = {}
-        self._numbers: Any = outer._numbers if outer else itertools.count()
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -107,7 +110,7 @@ class Emitter:
         self.graph.inputs.append(value)
         return value
 
-    def initializer(self, name: str, tensor: Any) -> Value:
+    def initializer(self, name: str, tensor: ir.Tensor | ir.LazyTensor) -> Value:
         if self._outer:
             return self._outer.initializer(name, tensor)
         tensor.name = self.name(name) if name in self.graph.initializers else name
@@ -116,7 +119,7 @@ class Emitter:
         self.graph.register_initializer(value)
         return value
 
-    def const(self, data: Any, dtype: ir.DataType = INT64) -> Value:
+    def const(self, data: object, dtype: ir.DataType = INT64) -> Value:
         if self._outer:
             return self._outer.const(data, dtype)
         with np.errstate(over="ignore"):
@@ -143,7 +146,14 @@ class Emitter:
             self._made[key] = node
         return list(self._made[key].outputs)
 
-    def op(self, op_type: str, *inputs: Value | None, dtype: Any = None, shape: Any = None, **attributes: Any) -> Value:
+    def op(
+        self,
+        op_type: str,
+        *inputs: Value | None,
+        dtype: ir.DataType | None = None,
+        shape: Sequence[Size] | None = None,
+        **attributes: Any,
+    ) -> Value:
         """A node with one output, by default of its first input's type. A type without a kernel gets a stand-in."""
         first = kernels.first_operand(op_type)
         data = inputs[first] if op_type in self.kernels else None
@@ -158,21 +168,28 @@ class Emitter:
     def computing_type(self, op_type: str, data: Value) -> ir.DataType:
         return kernels.computing_type(self.kernels, op_type, data.dtype or FLOAT)
 
-    def math(self, op_type: str, *operands: Any, dtype: Any = None, result: Any = None, **attributes: Any) -> Value:
+    def math(
+        self,
+        op_type: str,
+        *operands: Operand,
+        dtype: ir.DataType | None = None,
+        result: ir.DataType | None = None,
+        **attributes: Any,
+    ) -> Value:
         """An elementwise node on values, numbers and sizes, all brought to `dtype` or else to the first value's."""
-        dtype = dtype or next(operand.dtype for operand in operands if isinstance(operand, Value))
+        dtype = dtype or next(operand.dtype or FLOAT for operand in operands if isinstance(operand, Value))
         values = [self.cast(operand, dtype) for operand in operands]
         known = [value.meta.get("dims") for value in values]
         shape = None if None in known else broadcast(*known)  # type: ignore[arg-type]
         return self.op(op_type, *values, dtype=result or dtype, shape=shape, **attributes)
 
-    def where(self, condition: Value, then: Any, otherwise: Any, dtype: ir.DataType) -> Value:
+    def where(self, condition: Value, then: Operand, otherwise: Operand, dtype: ir.DataType) -> Value:
         if dtype == BOOL:  # onnxruntime has no Where for booleans
             return self.cast(self.where(condition, then, otherwise, INT32), BOOL)
         values = [self.cast(condition, BOOL), self.cast(then, dtype), self.cast(otherwise, dtype)]
         return self.op("Where", *values, dtype=dtype, shape=broadcast(*map(dims, values)))
 
-    def cast(self, value: Any, dtype: ir.DataType) -> Value:
+    def cast(self, value: Operand, dtype: ir.DataType) -> Value:
         """A value, a number or a size, as a value of `dtype`."""
         if isinstance(value, sympy.Basic):
             value = self.op("Squeeze", self.size(value), shape=())
@@ -184,10 +201,10 @@ class Emitter:
             return self.const(constant(value), dtype)
         return self.op("Cast", value, to=int(dtype), dtype=dtype, shape=value.meta.get("dims"))
 
-    def define(self, symbol: Any, source: Value, axis: int) -> None:
+    def define(self, symbol: sympy.Symbol, source: Value, axis: int) -> None:
         self.symbols[symbol] = partial(self.op, "Shape", source, start=axis, end=axis + 1, dtype=INT64, shape=(1,))
 
-    def size(self, expr: Any) -> Value:
+    def size(self, expr: Size | float) -> Value:
         """A size, or arithmetic on sizes, as a [1] tensor. It is computed once, from the graph's inputs."""
         return size_arithmetic.computed(self, expr)
 
@@ -197,7 +214,7 @@ class Emitter:
         signs = self.math("Mul", self.math("Sign", rest), self.math("Sign", right))
         return rest, self.math("Less", signs, 0, result=BOOL)
 
-    def remainder(self, left: Any, right: Any, dtype: ir.DataType = INT64) -> Value:
+    def remainder(self, left: Operand, right: Operand, dtype: ir.DataType = INT64) -> Value:
         """Python's `%`."""
         left, right = self.cast(left, dtype), self.cast(right, dtype)
         if not dtype.is_floating_point():
@@ -205,34 +222,37 @@ class Emitter:
         rest, differs = self._fmod(left, right)
         return self.where(differs, self.math("Add", rest, right), rest, dtype)
 
-    def floor_divide(self, left: Any, right: Any, dtype: ir.DataType = INT64) -> Value:
+    def floor_divide(self, left: Operand, right: Operand, dtype: ir.DataType = INT64) -> Value:
         """Python's `//`. It is not the floor of the rounded quotient: 1.0 // 0.1 is 9."""
         left, right = self.cast(left, dtype), self.cast(right, dtype)
         if not dtype.is_floating_point():  # in int64, since the difference may not fit a narrower type
-            whole = self.math("Sub", left, self.remainder(left, right), dtype=INT64)
-            return self.cast(self.math("Div", whole, right), dtype)
+            multiple = self.math("Sub", left, self.remainder(left, right), dtype=INT64)
+            return self.cast(self.math("Div", multiple, right), dtype)
         rest, differs = self._fmod(left, right)
         quotient = self.math("Sub", self.math("Div", self.math("Sub", left, rest), right), differs)
         below = self.math("Floor", quotient)
         nearest = self.math("Add", below, self.math("Greater", self.math("Sub", quotient, below), 0.5, result=BOOL))
         return self.where(self.math("Equal", right, 0, result=BOOL), self.math("Div", left, right), nearest, dtype)
 
-    def sizes(self, shape: Sequence[Any]) -> Value:
+    def sizes(self, shape: Sequence[Size]) -> Value:
         if all(isinstance(size, int) for size in shape):
             return self.const(list(shape))
         parts = [self.size(size) for size in shape]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0, shape=(len(parts),))
 
-    def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
+    def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
         shape = tuple(shape)
         value = reshaped_from(value, shape)
         if dims(value) == shape:
             return value
-        # 0 copies the input's size and -1 takes the rest, which spares most reshapes any arithmetic
-        spec = [
-            size if isinstance(size, int) else 0 if dims(value)[axis : axis + 1] == (size,) else -1
-            for axis, size in enumerate(shape)
-        ]
+
+        def code(axis: int, size: Size) -> int:
+            """0 copies the input's size and -1 takes the rest, which spares most reshapes any arithmetic."""
+            if isinstance(size, int):
+                return size
+            return 0 if dims(value)[axis : axis + 1] == (size,) else -1
+
+        spec = [code(axis, size) for axis, size in enumerate(shape)]
         if 0 not in shape and (-1 not in spec or (spec.count(-1) == 1 and all(map(_never_zero, shape)))):
             return self.op("Reshape", value, self.const(spec), shape=shape)
         return self.op("Reshape", value, self.sizes(shape), allowzero=1, shape=shape)
@@ -249,11 +269,11 @@ class Emitter:
         order[first], order[second] = order[second], order[first]
         return self.transpose(value, order)
 
-    def expand(self, value: Value, shape: Sequence[Any]) -> Value:
+    def expand(self, value: Value, shape: Sequence[Size]) -> Value:
         shape = tuple(shape)
         return value if dims(value) == shape else self.op("Expand", value, self.sizes(shape), shape=shape)
 
-    def slice(self, value: Value, axis: int, start: Any, length: Any, step: int = 1) -> Value:
+    def slice(self, value: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
         shape = dims(value)
         axis %= len(shape)
         if length == shape[axis] and step == 1:
@@ -279,7 +299,7 @@ class Emitter:
             return self.const(np.zeros(shape), dtype)
         return self.reshape(self.const([], dtype), shape)
 
-    def arange(self, count: Any) -> Value:
+    def arange(self, count: Size) -> Value:
         return self.op("Range", self.const(0), self.cast(count, INT64), self.const(1), shape=(count,))
 
     def flatten(self, value: Value, start: int) -> Value:
@@ -287,8 +307,9 @@ class Emitter:
         return self.reshape(value, (*dims(value)[:start], math.prod(dims(value)[start:])))
 
 
-def typed(value: Value, dtype: Any, shape: Any) -> Value:
-    value.dtype = dtype
+def typed(value: Value, dtype: ir.DataType | None, shape: Sequence[Size] | None) -> Value:
+    if dtype is not None:
+        value.dtype = dtype
     if shape is not None:
         value.meta["dims"] = tuple(shape)
     return value

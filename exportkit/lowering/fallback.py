@@ -17,25 +17,26 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch.fx.node import map_arg
 
 from exportkit.compat.torch import tree_flatten, tree_leaves, tree_unflatten
-from exportkit.compat.tracer import Symbolic, evaluated, first_expression, is_known_true, no_special_sizes
+from exportkit.compat.tracer import Symbolic, evaluated, first_expression, is_known_true, no_special_sizes, operator_of
 from exportkit.errors import ExportError, brief
 from exportkit.lowering import kernels
 from exportkit.lowering.emitter import Emitter, Value
 from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
+from exportkit.tracing.sizes import Size
 
 OPSET = 21
-SizeOf = Callable[[Any], Any]  # a traced size as a number, or as a sympy expression in the emitter's symbols
+SizeOf = Callable[[object], Size]  # a traced size as a number, or as a sympy expression in the emitter's symbols
 _UNKNOWN_SIZE = 7  # the sample of a size that depends on data
 
 
 class _OneOperator(torch.nn.Module):
     """Takes the call's tensors, then a vector for each symbol in its other arguments: the symbol is its length."""
 
-    def __init__(self, node: torch.fx.Node, arguments: dict[str, Any]) -> None:
+    def __init__(self, node: torch.fx.Node, arguments: dict[str, object]) -> None:
         super().__init__()
         names = [*list(arguments)[: len(node.args)], *node.kwargs]
         traced = map_arg((*node.args, *node.kwargs.values()), lambda each: each.meta["val"])
-        self.target: Any = node.target
+        self.target = operator_of(node)
         self.keywords = list(node.kwargs)
         self.leaves, self.layout = tree_flatten([arguments[name] for name in names])
         self.traced = tree_leaves(traced)
@@ -55,12 +56,12 @@ class _OneOperator(torch.nn.Module):
         shapes = [tuple(each.shape) for each in self.traced if isinstance(each, torch.Tensor)]
         return shapes + [(length,) for length in self.lengths.values()]
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
+    def forward(self, *inputs: torch.Tensor) -> object:
         count = len(inputs) - len(self.lengths)
         tensors = iter(inputs[:count])
         lengths = {symbol: vector.shape[0] for symbol, vector in zip(self.lengths, inputs[count:], strict=True)}
 
-        def given(leaf: Any, traced: Any) -> Any:
+        def given(leaf: object, traced: object) -> object:
             if isinstance(traced, Symbolic):
                 return evaluated(traced.node.expr, lengths)
             return next(tensors) if isinstance(leaf, Value) else leaf
@@ -81,7 +82,7 @@ def _sample(size: Any) -> int:
     return int(expr.xreplace({symbol: known.get(symbol, _UNKNOWN_SIZE) for symbol in expr.free_symbols}))
 
 
-def _assumption(shapes: list[tuple[Any, ...]], program: torch.export.ExportedProgram) -> Any:
+def _assumption(shapes: list[tuple[Any, ...]], program: torch.export.ExportedProgram) -> sympy.Basic | None:
     """Something that `program` assumes about sizes and the model's trace doesn't, in the latter's symbols."""
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     inputs = inputs[len(inputs) - len(shapes) :]
@@ -169,7 +170,7 @@ def _require_loadable(model: ir.Model, target: object) -> None:
         ) from error
 
 
-def splice(g: Emitter, node: torch.fx.Node, arguments: dict[str, Any], size_of: SizeOf) -> list[Value]:
+def splice(g: Emitter, node: torch.fx.Node, arguments: dict[str, object], size_of: SizeOf) -> list[Value]:
     """The operator's outputs. `arguments` are the node's own as values and sizes, in the schema's order."""
     operator = _OneOperator(node, arguments)
     if "onnx_graph" not in node.meta:

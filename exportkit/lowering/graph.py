@@ -129,12 +129,15 @@ def ancestors(values: Iterable[Value]) -> Iterator[ir.Node]:
     seen: set[ir.Node] = set()
     stack = [(value.producer(), False) for value in reversed(list(values))]
     while stack:
-        node, ready = stack.pop()
-        if node is not None and ready:
+        node, inputs_are_done = stack.pop()
+        if node is None:
+            continue
+        if inputs_are_done:
             yield node
-        elif node is not None and node not in seen:
+        elif node not in seen:
             seen.add(node)
-            stack += [(node, True), *((value.producer(), False) for value in reversed(reads(node)))]
+            stack.append((node, True))
+            stack += [(value.producer(), False) for value in reversed(reads(node))]
 
 
 def extracted(outputs: list[Value], name: str, inputs: list[Value] | None = None) -> ir.Model:

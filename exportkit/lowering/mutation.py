@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -52,7 +51,7 @@ def _hidden_views(graph: torch.fx.Graph) -> list[Operator]:
     ]
 
 
-def functional(program: Any) -> Any:
+def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """A program whose in-place operators can each be read as the plain one."""
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     if not any(map(_writes_where_another_reads, graphs)):

@@ -62,8 +62,8 @@ class Attention:
     def emit(self, g: Emitter) -> ir.Node:
         """The node takes over every use of `spelled_out`."""
         inputs = (self.spelled_out, self.query, self.key, self.value, self.bias, self.sink)
-        settings = {"scale": float(self.scale), "softcap": self.softcap}
-        result = g.op(f"{OURS}::{self.OP_TYPE}", *inputs, shape=dims(self.spelled_out), **settings)
+        shape = dims(self.spelled_out)
+        result = g.op(f"{OURS}::{self.OP_TYPE}", *inputs, shape=shape, scale=float(self.scale), softcap=self.softcap)
         node = result.producer()
         assert node is not None
         self.spelled_out.replace_all_uses_with(result, replace_graph_outputs=True)

@@ -5,7 +5,6 @@ What holds for every operator is settled here, once: complex numbers, 16-bit flo
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -25,10 +24,11 @@ from exportkit.lowering.fallback import SizeOf
 from exportkit.lowering.kernels import NoKernel
 
 Node = torch.fx.Node
+Env = dict[Node, Any]  # each node as a value, a list of values, a size or a submodule
 _READ_THE_BITS = ("view", "view_copy", "nextafter")  # and so differ for a widened operand
 
 
-def lower_operator(g: Emitter, node: Node, env: Mapping[Node, Any], size_of: SizeOf) -> Value | list[Value]:
+def lower_operator(g: Emitter, node: Node, env: Env, size_of: SizeOf) -> Value | list[Value]:
     """`env` holds the node's inputs, as values and sizes. Of `meta["val"]`, only shapes and types are read."""
     traced = node.meta["val"]
     results = [_result(each, size_of) for each in (traced if _has_many(node) else [traced])]
@@ -77,11 +77,11 @@ def _result(traced: torch.Tensor, size_of: SizeOf) -> Result:
     return Result(shape, from_torch_dtype(traced.dtype))
 
 
-def _listed(argument: Any) -> Any:
+def _listed(argument: object) -> object:
     return list(argument) if isinstance(argument, list | tuple) else argument
 
 
-def _arguments(node: Node, env: Mapping[Node, Any]) -> dict[str, Any]:
+def _arguments(node: Node, env: Env) -> dict[str, Any]:
     """By name and in the schema's order, with the defaults filled in."""
     args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
     schema = schema_of(operator_of(node)).arguments
@@ -94,7 +94,7 @@ def _translated(g: Emitter, node: Node, translation: Any, results: list[Result],
     return values if values is None or _has_many(node) else [values]
 
 
-def _of_complex_numbers(g: Emitter, node: Node, env: Mapping[Node, Any], results: list[Result]) -> list[Value]:
+def _of_complex_numbers(g: Emitter, node: Node, env: Env, results: list[Result]) -> list[Value]:
     marked = {each: Complex(env[each]) if _is_complex(each) else env[each] for each in node.all_input_nodes}
     translation = COMPLEX_OPERATORS.get(entry(node.target))
     values = _translated(g, node, translation, results, list(_arguments(node, marked).values()))
@@ -106,9 +106,7 @@ def _of_complex_numbers(g: Emitter, node: Node, env: Mapping[Node, Any], results
     return values
 
 
-def _of_real_numbers(
-    g: Emitter, node: Node, env: Mapping[Node, Any], results: list[Result], size_of: SizeOf
-) -> list[Value]:
+def _of_real_numbers(g: Emitter, node: Node, env: Env, results: list[Result], size_of: SizeOf) -> list[Value]:
     target = operator_of(node)
     name, arguments = entry(target), _arguments(node, env)
     args = list(arguments.values())
@@ -124,7 +122,7 @@ def _of_real_numbers(
     elif arguments.get("dtype") and results[0].dtype in promotion.SHORT_FLOATS and isinstance(args[0], Value):
         args[0] = g.cast(args[0], results[0].dtype)  # as for sum(x, dtype=torch.bfloat16)
     if name not in _READ_THE_BITS:
-        args = promotion.widened(g, args)
+        args = [promotion.widened(g, each) for each in args]
         results = [promotion.wide_result(result) for result in results]
     if name == "sigmoid" and results[0].dtype == FLOAT and node.users and only_gates(node):
         return [g.math("Sigmoid", args[0], dtype=FLOAT)]

@@ -95,6 +95,6 @@ def _applied(g: Emitter, expr: sympy.Basic, parts: list[ir.Value]) -> ir.Value:
             return _chosen(g, condition, then, otherwise)
         case "OpaqueUnaryFn_log2", [x]:  # exact at powers of two, where a floor or a ceiling would show the error
             near = g.math("Div", g.math("Log", x, dtype=DOUBLE), math.log(2))
-            whole = g.math("Round", near)
-            return _chosen(g, g.math("Equal", g.math("Pow", 2, whole), x, result=BOOL), whole, near)
+            rounded = g.math("Round", near)
+            return _chosen(g, g.math("Equal", g.math("Pow", 2, rounded), x, result=BOOL), rounded, near)
     raise ExportError(f"The model computes a size, {expr}, that exportkit can't express in ONNX.")

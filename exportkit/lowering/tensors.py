@@ -23,10 +23,10 @@ class StreamedTensor(ir.LazyTensor):
     def __init__(self, chunks: Chunks, dtype: ir.DataType, shape: Iterable[int]) -> None:
         sizes = list(shape)
 
-        def whole() -> ir.Tensor:
+        def joined() -> ir.Tensor:
             return ir.Tensor(np.concatenate([chunk.ravel() for chunk in chunks()]).astype(dtype.numpy()).reshape(sizes))
 
-        super().__init__(whole, dtype, ir.Shape(sizes))
+        super().__init__(joined, dtype, ir.Shape(sizes))
         self.chunks = chunks
 
     def tofile(self, file: BinaryIO) -> None:

@@ -25,7 +25,7 @@ from exportkit.lowering.assertions import Assertions
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import Emitter, Value
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.operators import constant_of, lower_operator
+from exportkit.lowering.operators import Env, constant_of, lower_operator
 from exportkit.lowering.tensors import add_weight
 from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
@@ -34,7 +34,6 @@ from exportkit.tracing.solver import as_expression
 from exportkit.tracing.splitting import Parts
 
 Node = torch.fx.Node
-Env = dict[Node, Any]  # each node as a value, a list of values, a size or a submodule
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _ASSERTIONS = ("_assert", "sym_constrain_range")
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+import transformers
 
 from exportkit import progress
 from exportkit.contract.manifest import Manifest, QuantizedMatrix
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _MERGE_TOKENS = 8
 
 
-def _tokenizer(source: Source, path: Path) -> Any:
+def _tokenizer(source: Source, path: Path) -> transformers.PreTrainedTokenizerBase | None:
     """The model's, or else the one beside the graph."""
     trust = source.trust_remote_code
     return load_tokenizer(source.tokenizer_folder, trust) or load_tokenizer(
@@ -49,10 +50,10 @@ def _tokenized(source: Source, path: Path, prompts: tuple[str, ...]) -> list[Ten
     tokenizer = _tokenizer(source, path)
     if tokenizer is None:
         raise InputError(f"--prompts needs a tokenizer, and {source.name} has none. Save one in the model's folder.")
-    found = [tokenizer(prompt, return_tensors="pt")["input_ids"] for prompt in prompts]
-    if not all(ids.numel() for ids in found):
+    token_ids = [tokenizer(prompt, return_tensors="pt")["input_ids"] for prompt in prompts]
+    if not all(ids.numel() for ids in token_ids):
         raise InputError("One of the prompts has no tokens. Remove it.")
-    return found
+    return token_ids
 
 
 def _require_same_shape(exported: DecoderSpec, model: DecoderSpec, name: str) -> None:
@@ -81,25 +82,25 @@ class Checker:
     def __init__(self, source: Source, path: Path, options: CheckOptions) -> None:
         self.source, self._path, self.options = source, path, options
         self._prompts = _tokenized(source, path, options.prompts)
-        self._found: Probe | None = None
+        self._probe: Probe | None = None
         self._manifest: Manifest | None = None
 
     @property
     def _probed(self) -> Probe:
-        self._found = self._found or probe(self.source.skeleton().model)
-        return self._found
+        self._probe = self._probe or probe(self.source.skeleton().model)
+        return self._probe
 
     def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
         model = model or self.source.eager()
-        self._found = self._found or probe(model)
-        return EagerRunner(model, self._found, bool(self._manifest and self._manifest.options.hidden_states))
+        self._probe = self._probe or probe(model)
+        return EagerRunner(model, self._probe, bool(self._manifest and self._manifest.options.hidden_states))
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
-        model = self.source.whole()
-        self._found = self._found or probe(model)
+        model = self.source.merged()
+        self._probe = self._probe or probe(model)
         if self._manifest:
-            _require_same_shape(self._manifest.spec, self._found.spec, self.source.name)
+            _require_same_shape(self._manifest.spec, self._probe.spec, self.source.name)
         tie.round_like_graph(model)
         return self.open_eager(model)
 
@@ -163,7 +164,7 @@ class Checker:
             return []
         spec, logits = self._probed.spec, []
         ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
-        for model in (self.source.whole, self.source.eager):
+        for model in (self.source.merged, self.source.eager):
             eager = self.open_eager(model())
             logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
             eager.close()

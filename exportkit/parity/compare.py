@@ -93,7 +93,7 @@ def differences(
     actual: Output, expected: Output, feed: Feed, spec: DecoderSpec, last_only: bool
 ) -> dict[str, Difference]:
     """By tensor name, in the order in which the model computes them. `expected` is slimmed."""
-    found = {
+    by_tensor = {
         slot.present: _state(slot, actual.memory.state.get(slot.key), expected.memory.state[slot.key], feed.mask)
         for slot in spec.slots
         if slot.key in expected.memory.state
@@ -101,9 +101,11 @@ def differences(
     chosen = watched(feed)
     if expected.hidden is not None:
         hidden = actual.hidden
-        found[LAST_HIDDEN_STATE] = INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
-    found[LOGITS] = difference(*_logits(actual, expected, chosen, last_only))
-    return found
+        by_tensor[LAST_HIDDEN_STATE] = (
+            INCOMPARABLE if hidden is None else difference(at(hidden, chosen), expected.hidden)
+        )
+    by_tensor[LOGITS] = difference(*_logits(actual, expected, chosen, last_only))
+    return by_tensor
 
 
 def _logits(actual: Output, expected: Output, chosen: Tensor, last_only: bool) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
+import transformers
 
 from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
@@ -31,14 +31,14 @@ class EagerRunner:
 
     last_only = False
 
-    def __init__(self, model: Any, found: Probe, with_hidden: bool = False) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, probed: Probe, with_hidden: bool = False) -> None:
         self._pristine = self._model = model
         self._layers = list(decoder_layers(model))
-        self.found, self._with_hidden = found, with_hidden
+        self.probed, self._with_hidden = probed, with_hidden
 
     def restart(self) -> None:
         """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
-        if ROPE_SWITCH in self.found.spec.thresholds:
+        if ROPE_SWITCH in self.probed.spec.thresholds:
             self._model = eager_copy(self._pristine)
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class EagerRunner:
         """Meanwhile, move the last bits of every module's output, as another order of summing would."""
         generator = torch.Generator().manual_seed(seed)
 
-        def jolt(_: Any, args: Any, output: Any) -> Any:
+        def perturb(_: object, args: object, output: object) -> Tensor | None:
             if isinstance(output, Tensor) and output.is_floating_point():
                 return output * (1 + _LAST_BITS * torch.randn(output.shape, generator=generator))
             return None
@@ -62,24 +62,24 @@ class EagerRunner:
         with ExitStack() as hooks:
             for module in self._model.modules():
                 if next(module.parameters(recurse=False), None) is not None:
-                    hooks.enter_context(module.register_forward_hook(jolt))
+                    hooks.enter_context(module.register_forward_hook(perturb))
             yield
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
         """Meanwhile, a past that comes as flat tensors is kept whole, in sliding layers too."""
-        found = self.found
-        self.found = replace(found, cache=found.cache.remembering())
+        before = self.probed
+        self.probed = replace(before, cache=before.cache.remembering())
         try:
             yield
         finally:
-            self.found = found
+            self.probed = before
 
     def without_cache(self, feed: Feed) -> Tensor:
         return self._forward(feed, None, use_cache=False)[0]["logits"]
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
-        if self.found.cache_failure:
+        if self.probed.cache_failure:
             return self._replay(feed, past)
         cache = past and past.native
         if past is not None and past.native is None:
@@ -87,7 +87,7 @@ class EagerRunner:
                 key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=_is_overwritten(key))
                 for key, tensor in past.state.items()
             }
-            cache = self.found.cache.fill(state, feed.past, forget=True)
+            cache = self.probed.cache.fill(state, feed.past, forget=True)
         output, activations = self._forward(feed, cache, use_cache=True)
         cache = returned_cache(output)
         state = {key: each.clone() if _is_overwritten(key) else each for key, each in state_of(cache).items()}
@@ -107,13 +107,15 @@ class EagerRunner:
             [each[:, new] for each in activations],
         )
 
-    def _forward(self, feed: Feed, cache: Any, use_cache: bool) -> tuple[Any, list[Tensor]]:
+    def _forward(
+        self, feed: Feed, cache: transformers.Cache | None, use_cache: bool
+    ) -> tuple[transformers.utils.ModelOutput, list[Tensor]]:
         activations: list[Tensor] = []
 
-        def keep(_: Any, args: Any, output: Any) -> None:
+        def keep(_: object, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
             activations.append(output[0] if isinstance(output, tuple | list) else output)
 
-        mask = self.found.model_mask(feed.mask, feed.tokens.shape[1])
+        mask = self.probed.model_mask(feed.mask, feed.tokens.shape[1])
         inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
         with unpatched(), torch.no_grad(), ExitStack() as hooks:
             for name in self._layers:
@@ -127,5 +129,5 @@ def _is_overwritten(key: str) -> bool:
     return not role_of(key).is_attention
 
 
-def _last_hidden(output: Any) -> Tensor | None:
+def _last_hidden(output: transformers.utils.ModelOutput) -> Tensor | None:
     return output["hidden_states"][-1] if output.get("hidden_states") else None

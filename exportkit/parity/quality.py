@@ -27,12 +27,12 @@ class Expected:
 
 def _logits(runner: Runner, ids: Tensor, at_once: int) -> Tensor:
     """[length, vocab], with the tokens after the first `at_once` fed one by one."""
-    whole, past, start, found = Feed.of(ids, torch.ones_like(ids)), None, 0, []
+    feed, past, start, logits = Feed.of(ids, torch.ones_like(ids)), None, 0, []
     for end in range(1 if runner.last_only else at_once, ids.shape[1] + 1):
-        output = runner.run(whole.part(start, end), past)
-        found.append(output.logits[0].float())
+        output = runner.run(feed.part(start, end), past)
+        logits.append(output.logits[0].float())
         past, start = output.memory, end
-    return torch.cat(found)
+    return torch.cat(logits)
 
 
 def refusal(spec: DecoderSpec, prompt: int, answer: int, last_only: bool) -> str | None:
@@ -43,13 +43,13 @@ def refusal(spec: DecoderSpec, prompt: int, answer: int, last_only: bool) -> str
 
 
 def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:
-    prompt, past, found = ids.shape[1], None, []
+    prompt, past, logits = ids.shape[1], None, []
     eager.restart()
     for turn in range(max(answer, 1)):
         output = eager.run(Feed.of(ids[:, -1:] if turn else ids, torch.ones_like(ids)), past)
-        found.append(output.logits[0])
+        logits.append(output.logits[0])
         ids, past = torch.cat([ids, output.logits[:, -1:].argmax(-1)], dim=1), output.memory
-    return Expected(text, ids[:, :-1], torch.cat(found).log_softmax(-1), prompt)
+    return Expected(text, ids[:, :-1], torch.cat(logits).log_softmax(-1), prompt)
 
 
 def score(runner: Runner, expected: Expected) -> Quality:

@@ -18,20 +18,22 @@ from exportkit.parity.tiling import PERIOD, tiled
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
 from exportkit.tasks.probe import is_models_own
 
-_JOLTS = 2
+_PERTURBED_RUNS = 2
 NOT_FINITE = "eager's own output holds a NaN or an infinity"
 
 
 @dataclass
 class Reference:
     outputs: list[Output] = field(default_factory=list)  # slimmed, one for each step
-    excuse: str = ""
+    why_not_run: str = ""
     fault: str = ""  # why no graph can pass
     short: State | None = None  # the cache that a tiled past is made from
 
     def past(self, scenario: Scenario, spec: DecoderSpec) -> State | None:
         """What both sides start from. It is large, so it is made anew for each."""
-        return self.short and tiled(self.short, spec.slots, scenario.steps[0].feed.past, scenario.amplify)
+        if not self.short:
+            return None
+        return tiled(self.short, spec.slots, scenario.steps[0].feed.past, scenario.amplify)
 
 
 def take(runner: Runner, step: Step, past: Memory | None) -> Output:
@@ -51,7 +53,7 @@ def play(runner: Runner, scenario: Scenario, state: State | None = None) -> Iter
 def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Output]) -> str:
     """Compare the cached steps with one pass over the whole sequence, and a left-padded row with its solo run."""
     steps = scenario.steps
-    if steps[-1].feed.passes(eager.found.spec.thresholds.get(ROPE_SWITCH)):
+    if steps[-1].feed.passes(eager.probed.spec.thresholds.get(ROPE_SWITCH)):
         return ""  # past the switch, cached keys keep their old rotation by design
     if len(steps) == 1 and steps[0].feed.mask.all():
         return ""
@@ -60,11 +62,11 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
     for step in steps[1:]:
         ids = torch.cat([ids if step.order is None else ids[step.order], step.feed.tokens], dim=1)
     mask = steps[-1].feed.mask
-    whole = eager.without_cache(Feed.of(ids, mask))
+    uncached = eager.without_cache(Feed.of(ids, mask))
     pairs = {
         f"{step.name} with and without a cache": (
             output.logits,
-            whole[:, step.feed.past : step.feed.mask.shape[1]][watched(step.feed)],
+            uncached[:, step.feed.past : step.feed.mask.shape[1]][watched(step.feed)],
         )
         for step, output in zip(steps[start:], outputs[start:], strict=True)
     }
@@ -72,7 +74,7 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
         if not kept[0] and bool(kept[int(kept.long().argmax()) :].all()):
             solo = ids[row, kept][None]
             pairs[f"row {row} padded and alone"] = (
-                whole[row, kept],
+                uncached[row, kept],
                 eager.without_cache(Feed.of(solo, torch.ones_like(solo)))[0],
             )
     for what, pair in pairs.items():
@@ -92,7 +94,7 @@ def _fails_only_on_padding(eager: EagerRunner, scenario: Scenario, reference: Re
     if all(step.feed.mask.all() for step in steps):
         return False
     unpadded = [replace(step, feed=Feed.of(step.feed.tokens, torch.ones_like(step.feed.mask))) for step in steps]
-    past = reference.past(scenario, eager.found.spec)
+    past = reference.past(scenario, eager.probed.spec)
     return all(map(_is_finite, play(eager, Scenario("unpadded", tuple(unpadded)), past)))
 
 
@@ -110,31 +112,31 @@ def _played(eager: EagerRunner, scenario: Scenario, reference: Reference) -> Non
     eager.restart()
     if scenario.tiled:
         reference.short = next(play(eager, _shortened(scenario.tiled, ()))).memory.state
-    outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
-    spec, only_new = eager.found.spec, scenario.tiled is not None
+    outputs = play(eager, scenario, reference.past(scenario, eager.probed.spec))
+    spec, only_new = eager.probed.spec, scenario.tiled is not None
     reference.outputs = [slimmed(next(outputs), step.feed, spec, only_new) for step in scenario.steps]
     del outputs
     turns = zip(scenario.steps, reference.outputs, strict=True)
     if broken := next((step for step, output in turns if not _is_finite(output)), None):
         if _fails_only_on_padding(eager, scenario, reference):
-            reference.excuse = "eager disagrees with itself: it gives NaN with padding, and not without"
+            reference.why_not_run = "eager disagrees with itself: it gives NaN with padding, and not without"
         else:
             reference.fault = f"{NOT_FINITE} at {broken.name}"
     elif not scenario.tiled:
-        reference.excuse = _self_disagreement(eager, scenario, reference.outputs)
+        reference.why_not_run = _self_disagreement(eager, scenario, reference.outputs)
 
 
 def record(eager: EagerRunner, scenario: Scenario) -> Reference:
     """Only an exception of the model's own excuses a scenario."""
-    reference = Reference(excuse=scenario.excuse)
+    reference = Reference(why_not_run=scenario.why_not_run)
     try:
-        if not scenario.excuse:
+        if not scenario.why_not_run:
             _played(eager, scenario, reference)
     except Exception as error:
         if not is_models_own(error):
             raise
-        reference.excuse = f"eager fails on it: {brief(error)}"
-    if reference.excuse and reference.short and scenario.tiled:
+        reference.why_not_run = f"eager fails on it: {brief(error)}"
+    if reference.why_not_run and reference.short and scenario.tiled:
         # If we filled its cache wrongly, the model fails on a short one too, and this raises.
         eager.restart()
         take(eager, _shortened(scenario.tiled, scenario.steps).steps[1], Memory(reference.short))
@@ -145,7 +147,7 @@ def _forgetting(eager: EagerRunner, scenario: Scenario, reference: Reference) ->
     """Whether eager's mask reaches keys that its sliding cache drops. Its pass without a cache sees those."""
     eager.restart()
     with eager.remembering():
-        outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
+        outputs = play(eager, scenario, reference.past(scenario, eager.probed.spec))
         for step, output, expected in zip(scenario.steps, outputs, reference.outputs, strict=True):
             error = difference(at(output.logits, watched(step.feed)), expected.logits).error
             if TOLERANCE["fp32"].limit < error < math.inf:
@@ -158,18 +160,18 @@ def tiled_disagreement(eager: EagerRunner, scenario: Scenario, reference: Refere
     and all of them on a cache that drops nothing."""
     assert scenario.tiled
     short = _shortened(scenario.tiled, scenario.steps[:count])
-    return record(eager, short).excuse or _forgetting(eager, scenario, reference)
+    return record(eager, short).why_not_run or _forgetting(eager, scenario, reference)
 
 
 def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> dict[str, float]:
     """By tensor: how far rounding alone moves eager on these tokens. Some inputs amplify it a hundredfold."""
-    found: list[dict[str, Difference]] = []
-    for seed in range(_JOLTS):
+    by_step: list[dict[str, Difference]] = []
+    for seed in range(_PERTURBED_RUNS):
         eager.restart()
         with eager.rounding_differently(seed):
-            outputs = play(eager, scenario, reference.past(scenario, eager.found.spec))
+            outputs = play(eager, scenario, reference.past(scenario, eager.probed.spec))
             turns = zip(scenario.steps, outputs, reference.outputs, strict=True)
-            found += [
-                differences(output, expected, step.feed, eager.found.spec, False) for step, output, expected in turns
+            by_step += [
+                differences(output, expected, step.feed, eager.probed.spec, False) for step, output, expected in turns
             ]
-    return {name: max(step[name].error for step in found) for name in found[0]}
+    return {name: max(step[name].error for step in by_step) for name in by_step[0]}

@@ -57,7 +57,7 @@ class Step:
 class Scenario:
     name: str
     steps: tuple[Step, ...]
-    excuse: str = ""  # why it can't be run
+    why_not_run: str = ""  # why it can't be run
     tiled: Step | None = None  # a prefill before the steps that nobody runs: both sides get a tiled cache in its place
     amplify: bool = True  # the values of that cache
     chunk: int | None = None  # tokens in a step of our own graphs, in place of the many that `load` takes
@@ -81,10 +81,10 @@ def _steps(plan: Plan, spec: DecoderSpec, seed: int) -> Iterator[Step]:
 
 def _from_prompt(ids: Tensor) -> Iterator[Step]:
     """All but the last two tokens at once, then those one by one."""
-    whole = Feed.of(ids, torch.ones_like(ids))
+    prompt = Feed.of(ids, torch.ones_like(ids))
     ends = range(max(ids.shape[1] - 2, 1), ids.shape[1] + 1)
     for index, end in enumerate(ends):
-        yield Step(f"step {index} ({'decode' if index else 'prefill'})", whole.part(end - 1 if index else 0, end))
+        yield Step(f"step {index} ({'decode' if index else 'prefill'})", prompt.part(end - 1 if index else 0, end))
 
 
 def _refusal(spec: DecoderSpec, feeds: Sequence[Feed]) -> str:
@@ -107,9 +107,9 @@ class _Planner:
     def made(self, name: str, plan: Plan, tiled: bool = False) -> Scenario:
         steps = tuple(_steps(plan, self.spec, zlib.crc32(f"{name} {self.options.seed} {self.draw}".encode())))
         played = steps[1:] if tiled else steps
-        excuse = _refusal(self.spec, [step.feed for step in played])
+        why_not_run = _refusal(self.spec, [step.feed for step in played])
         # Another draw follows one that amplified rounding, and large values may have been the cause.
-        return Scenario(name, played, excuse, steps[0] if tiled else None, amplify=not self.draw)
+        return Scenario(name, played, why_not_run, steps[0] if tiled else None, amplify=not self.draw)
 
     def short(self) -> Iterator[Scenario]:
         for name, plan in _PLANS.items():
@@ -126,8 +126,8 @@ class _Planner:
         """With a tiled past. --thorough gives the name to a real prefill, and keeps the tiled one, which is sharper."""
         names = {name: False, f"{name}-tiled": True} if self.options.thorough else {name: True}
         for each, tiled in names.items():
-            excuse = out_of_reach(self.spec, batch, length, tiled)
-            yield Scenario(each, (), excuse) if excuse else self.made(each, plan(tiled), tiled)
+            why_not_run = out_of_reach(self.spec, batch, length, tiled)
+            yield Scenario(each, (), why_not_run) if why_not_run else self.made(each, plan(tiled), tiled)
 
     def crossings(self, name: str, size: int) -> Iterator[Scenario]:
         """Decoding across a threshold, and one call that crosses it."""
@@ -147,13 +147,15 @@ class _Planner:
         for each, plan in ((name, decoding), (f"{name}-prompt", at_once)):
             if size <= QUICK_REACH:
                 real = self.made(each, plan(False))
-                yield self.made(each, plan(True), tiled=True) if real.excuse and size > _NEAR and by_past else real
+                yield self.made(each, plan(True), tiled=True) if real.why_not_run and size > _NEAR and by_past else real
             elif by_past:
                 yield from self.distant(each, 1, size, plan)
             else:
-                excuse = "" if self.options.thorough else f"it needs a prefill of {size:,} tokens; --thorough runs it"
-                excuse = out_of_reach(self.spec, 1, size, tiled=False) or excuse
-                yield Scenario(each, (), excuse) if excuse else self.made(each, plan(False))
+                why_not_run = (
+                    "" if self.options.thorough else f"it needs a prefill of {size:,} tokens; --thorough runs it"
+                )
+                why_not_run = out_of_reach(self.spec, 1, size, tiled=False) or why_not_run
+                yield Scenario(each, (), why_not_run) if why_not_run else self.made(each, plan(False))
 
     def far(self, most: int) -> Iterator[Scenario]:
         """Masks and hooks can change at lengths that no config names."""
@@ -163,7 +165,7 @@ class _Planner:
             yield from self.distant("far", 1, total, lambda _: alone)
         total = longest(self.spec, 2, 1, min(most, _FAR_PADDED))
         if total > _NEAR:
-            padded = [[("1" * (total // 2)).zfill(total - 1), "1" * (total - 1)], *_decode(1, 2)]
+            padded = [[("1" * (total // 2)).rjust(total - 1, "0"), "1" * (total - 1)], *_decode(1, 2)]
             yield from self.distant("left-pad-far", 2, total, lambda _: padded)
 
 
@@ -172,19 +174,19 @@ def scenarios_for(
 ) -> list[Scenario]:
     """A `foreign` graph's tables may end at the positions that the config states, so `far` stays within them."""
     planner = _Planner(spec, options, draw)
-    found = list(planner.short())
+    scenarios = list(planner.short())
     for name, size in spec.thresholds.items():
-        found += planner.crossings(name, size)
-    found += planner.far(min(_FAR, spec.context_length or _FAR) if foreign else _FAR)
+        scenarios += planner.crossings(name, size)
+    scenarios += planner.far(min(_FAR, spec.context_length or _FAR) if foreign else _FAR)
     for number, ids in enumerate(prompts, 1):
         steps = tuple(_from_prompt(ids))
-        found.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))
-    return _chosen(found, options)
+        scenarios.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))
+    return _chosen(scenarios, options)
 
 
 def without_tiling(scenario: Scenario, spec: DecoderSpec) -> Scenario:
     """For a reference that can't use a cache: the real prefill, where that is cheap."""
-    if scenario.tiled is None or scenario.excuse:
+    if scenario.tiled is None or scenario.why_not_run:
         return scenario
     batch, length = scenario.tiled.feed.mask.shape
     if is_cheap(spec, batch, length) and not _refusal(spec, [scenario.tiled.feed]):

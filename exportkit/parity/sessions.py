@@ -17,12 +17,17 @@ def for_checking(parameters: int) -> SessionSettings:
     return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
 
 
+def _sums(node: onnx.NodeProto) -> list[str]:
+    if node.op_type.startswith("Skip"):  # a norm that also returns the sum before it, as its fourth output
+        return node.output[3:]
+    return node.output[:1] if node.op_type == "Add" else []
+
+
 def expose_sums(model: onnx.ModelProto) -> None:
     """Make every sum an output. The residual stream is among them, whichever tool built the graph."""
     known = {output.name for output in model.graph.output}
     for node in model.graph.node:
-        names = node.output[:1] if node.op_type == "Add" else node.output[3:] if node.op_type.startswith("Skip") else []
-        for name in names:
+        for name in _sums(node):
             if name and name not in known:
                 model.graph.output.add(name=name)
 

@@ -66,10 +66,10 @@ class _Case:
 
     def _note(self, index: int, label: str, output: Output, runner: Runner) -> None:
         feed, expected = self.scenario.steps[index].feed, self.reference.outputs[index]
-        found = differences(output, expected, feed, self.spec, runner.last_only)
-        by_row = len(feed.mask) > 1 and found[LOGITS].error > self.tolerance.quiet
+        by_tensor = differences(output, expected, feed, self.spec, runner.last_only)
+        by_row = len(feed.mask) > 1 and by_tensor[LOGITS].error > self.tolerance.quiet
         rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
-        self.evidence.steps.append(Compared(label, found, rows))
+        self.evidence.steps.append(Compared(label, by_tensor, rows))
 
     def _play(self, runner: Runner, manifest: Manifest | None = None) -> Iterator[Output]:
         past = self.reference.past(self.scenario, self.spec)
@@ -100,7 +100,7 @@ class _Case:
             self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
         if self.scenario.tiled and (wrong := self.evidence.first_unexplained(self.tolerance)):
             count = self.evidence.steps.index(wrong[0]) + 1
-            self.reference.excuse = tiled_disagreement(eager, self.scenario, self.reference, count)
+            self.reference.why_not_run = tiled_disagreement(eager, self.scenario, self.reference, count)
 
     def _swap(self, runner: Runner, caches: dict[int, Memory], whose: str) -> None:
         axes = {slot.key: slot.layout.sequence_axis for slot in self.spec.slots}
@@ -128,17 +128,17 @@ class _Case:
         if not 0 < shown <= len(expected) or not any(each.shape == expected[0].shape for each in values):
             return divergence
         alike = min(divergence.error, self.tolerance.limit) / 10
-        found = self.evidence.steps[index].differences
-        slots = [slot for slot in self.spec.slots if slot.present in found and slot.layer < shown]
-        sound = {slot.layer for slot in slots} - {slot.layer for slot in slots if found[slot.present].error > alike}
+        by_tensor = self.evidence.steps[index].differences
+        slots = [slot for slot in self.spec.slots if slot.present in by_tensor and slot.layer < shown]
+        sound = {slot.layer for slot in slots} - {slot.layer for slot in slots if by_tensor[slot.present].error > alike}
         for layer in range(max(sound, default=0), shown):
             if all(difference(each, expected[layer]).error > alike for each in values):
                 return replace(divergence, layer=layer)
         return divergence
 
     def result(self) -> ScenarioResult:
-        if self.reference.excuse:
-            return ScenarioResult(self.scenario.name, "not run", self.reference.excuse)
+        if self.reference.why_not_run:
+            return ScenarioResult(self.scenario.name, "not run", self.reference.why_not_run)
         if self.reference.fault:
             return ScenarioResult(self.scenario.name, "failed", self.reference.fault)
         return judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
@@ -163,15 +163,15 @@ def _played(
 ) -> list[_Case]:
     progress.step("Running the eager model")
     eager = open_eager()
-    spec = eager.found.spec
+    spec = eager.probed.spec
     scenarios = [
-        without_tiling(each, spec) if eager.found.cache_failure else each for each in make_scenarios(spec, draw)
+        without_tiling(each, spec) if eager.probed.cache_failure else each for each in make_scenarios(spec, draw)
     ]
     cases = []
     for scenario in scenarios:
         with _stopping(scenario):
             cases.append(_Case(scenario, record(eager, scenario), spec, subject.tolerance))
-    live = [case for case in cases if not (case.reference.excuse or case.reference.fault)]
+    live = [case for case in cases if not (case.reference.why_not_run or case.reference.fault)]
     eager.close()
 
     progress.step("Running the graph")

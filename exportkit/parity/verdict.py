@@ -50,7 +50,8 @@ def judged(name: str, evidence: Evidence, spec: DecoderSpec, tolerance: Toleranc
             name, "not run", f"eager disagrees with itself: rounding alone moves it by {rounding:.1e}"
         )
     steps = [
-        StepErrors(each.step, {key: found.error for key, found in each.differences.items()}) for each in evidence.steps
+        StepErrors(each.step, {key: difference.error for key, difference in each.differences.items()})
+        for each in evidence.steps
     ]
     unexplained = evidence.first_unexplained(tolerance)
     if unexplained is None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from transformers import cache_utils
 
 from exportkit.cache import pytree
-from exportkit.cache.traceable import ListCache, TraceableCache
+from exportkit.cache.traceable import ListCache, Pair, TraceableCache
 from exportkit.cache.walk import is_state, with_history
+from exportkit.compat.torch import Function
 from exportkit.compat.tracer import RANGE_CONSTRAINTS, size_range
 from exportkit.compat.transformers import (
     CACHE_HAS_LAYERS,
@@ -34,16 +34,22 @@ def _rebase(kind: type, undo: ExitStack) -> None:
     kind.__bases__ = (_Plain,) if kind is cache_utils.Cache else (ListCache, cache_utils.Cache)
 
 
-def _without_assumed_minimums(original: Any) -> Any:
-    def ranges(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+def _without_assumed_minimums(original: Function) -> Function:
+    def ranges(*args: object, **kwargs: object) -> dict[object, object]:
         # A minimum that the model itself asks for is a guard as well, and that stays.
-        found = original(*args, **kwargs).items()
-        return {size: size_range(2, each.upper) if each.is_int and each.lower == 4 else each for size, each in found}
+        assumed = original(*args, **kwargs).items()
+        return {size: size_range(2, each.upper) if each.is_int and each.lower == 4 else each for size, each in assumed}
 
     return ranges
 
 
-def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs: Any = None) -> Any:
+def _list_update(
+    self: cache_utils.DynamicCache,
+    keys: torch.Tensor | None,
+    values: torch.Tensor,
+    layer_idx: int,
+    cache_kwargs: object = None,
+) -> Pair:
     for column in (self.key_cache, self.value_cache):
         column.extend([] for _ in range(len(column), layer_idx + 1))
     if keys is not None:
@@ -54,24 +60,32 @@ def _list_update(self: Any, keys: Any, values: Any, layer_idx: int, cache_kwargs
     return self.key_cache[layer_idx], self.value_cache[layer_idx]
 
 
-def _list_length(self: Any, layer_idx: int = 0) -> Any:
+def _list_length(self: cache_utils.DynamicCache, layer_idx: int = 0) -> int:
     held = layer_idx < len(self.key_cache) and is_state(self.key_cache[layer_idx])
     return self.key_cache[layer_idx].shape[-2] if held else 0
 
 
-def _sliding_update(self: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sliding_update(
+    self: cache_utils.DynamicSlidingWindowLayer,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    *args: object,
+    **kwargs: object,
+) -> Pair:
     if is_state(self.keys) and type(self.cumulative_length) is int:  # it may have been filled outside the block
         self.keys, self.values = (with_history(held, 2, self.cumulative_length) for held in (self.keys, self.values))
     self.cumulative_length = self.cumulative_length + keys.shape[-2]
     return cache_utils.DynamicLayer.update(self, keys, values)
 
 
-def _sliding_mask_sizes(self: Any, query: Any) -> tuple[Any, int]:
+def _sliding_mask_sizes(self: cache_utils.DynamicSlidingWindowLayer, query: torch.Tensor | int) -> tuple[int, int]:
     return self.cumulative_length + (query.shape[0] if isinstance(query, torch.Tensor) else query), 0
 
 
-def _update_conv_state(original: Any) -> Any:
-    def update(self: Any, conv_states: torch.Tensor, state_idx: int = 0, **kwargs: Any) -> Any:
+def _update_conv_state(original: Function) -> Function:
+    def update(
+        self: cache_utils.LinearAttentionLayer, conv_states: torch.Tensor, state_idx: int = 0, **kwargs: object
+    ) -> torch.Tensor:
         if not self.has_previous_state[state_idx] or self.record_past:
             return original(self, conv_states, state_idx, **kwargs)
         if state_idx == 0:
@@ -83,8 +97,10 @@ def _update_conv_state(original: Any) -> Any:
     return update
 
 
-def _update_recurrent_state(original: Any) -> Any:
-    def update(self: Any, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Any:
+def _update_recurrent_state(original: Function) -> Function:
+    def update(
+        self: cache_utils.LinearAttentionLayer, recurrent_states: torch.Tensor, state_idx: int = 0, **kwargs: object
+    ) -> torch.Tensor:
         if not self.is_recurrent_states_initialized[state_idx] or self.record_past:
             return original(self, recurrent_states, state_idx, **kwargs)
         self.recurrent_states[state_idx] = recurrent_states

@@ -5,7 +5,7 @@ The ONNX lowering turns "gather a matrix, then multiply" into one loop over the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def _gated(self: Any, rows: Tensor, experts: Tensor, transposed: bool) -> Tensor
     return _project(self.act_fn(gate) * up, self.down_proj, experts, transposed)
 
 
-def _batched(self: Any, *args: Any) -> Any:
+def _batched(self: Mapping[str, object], *_: object) -> object:
     return self["batched_mm"]
 
 

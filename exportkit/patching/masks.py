@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from exportkit.compat.torch import Function
 from exportkit.compat.transformers import (
     HAS_MASK_CONVERTER,
     HAS_MASKING_UTILS,
@@ -17,6 +18,9 @@ from exportkit.compat.transformers import (
 )
 from exportkit.patching.patch import Patch, Replace, to
 
+if TYPE_CHECKING:
+    from transformers.modeling_attn_mask_utils import AttentionMaskConverter
+
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
 
 
@@ -25,9 +29,9 @@ def _additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _make_causal_mask(
-    input_ids_shape: Any,
+    input_ids_shape: tuple[int, int],
     dtype: torch.dtype,
-    device: Any,
+    device: torch.device | str,
     past_key_values_length: int = 0,
     sliding_window: int | None = None,
 ) -> torch.Tensor:
@@ -42,7 +46,12 @@ def _make_causal_mask(
 
 
 def _to_causal_4d(
-    self: Any, batch_size: int, query_length: int, key_value_length: int, dtype: torch.dtype, device: Any = "cpu"
+    self: AttentionMaskConverter,
+    batch_size: int,
+    query_length: int,
+    key_value_length: int,
+    dtype: torch.dtype,
+    device: torch.device | str = "cpu",
 ) -> torch.Tensor | None:
     if not self.is_causal:
         raise ValueError("to_causal_4d needs a converter made with is_causal=True.")
@@ -52,9 +61,13 @@ def _to_causal_4d(
     return _make_causal_mask((batch_size, query_length), dtype, device, past, self.sliding_window)
 
 
-def _to_4d(original: Any) -> Any:
+def _to_4d(original: Function) -> Function:
     def to_4d(
-        self: Any, attention_mask_2d: torch.Tensor, query_length: int, dtype: torch.dtype, key_value_length: Any = None
+        self: AttentionMaskConverter,
+        attention_mask_2d: torch.Tensor,
+        query_length: int,
+        dtype: torch.dtype,
+        key_value_length: int | None = None,
     ) -> torch.Tensor:
         if not self.is_causal or key_value_length is None:
             return original(self, attention_mask_2d, query_length, dtype, key_value_length)
@@ -65,8 +78,8 @@ def _to_4d(original: Any) -> Any:
     return to_4d
 
 
-def _ignore_causal_mask_sdpa(original: Any) -> Any:
-    def ignore(*args: Any, **kwargs: Any) -> bool:
+def _ignore_causal_mask_sdpa(original: Function) -> Function:
+    def ignore(*args: object, **kwargs: object) -> bool:
         return not torch.compiler.is_exporting() and original(*args, **kwargs)
 
     return staticmethod(ignore)
@@ -75,7 +88,7 @@ def _ignore_causal_mask_sdpa(original: Any) -> Any:
 def _broadcast(mask_function: Callable[..., torch.Tensor], bh_indices: bool = True) -> Callable[..., torch.Tensor]:
     """Evaluate a mask function of single indices on whole ranges of them, as vmap would."""
 
-    def expanded(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    def expanded(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         shape = (query.shape[0], key.shape[0])
         if bh_indices:
             shape = (batch.shape[0], head.shape[0], *shape)  # type: ignore[assignment]

@@ -17,10 +17,10 @@ MODELS = "<models>"  # in a target: every modeling file imported so far, custom 
 
 
 class Edit(Protocol):
-    def sites(self) -> Iterator[Any]:
+    def sites(self) -> Iterator[object]:
         """The objects to change."""
 
-    def apply(self, site: Any, undo: ExitStack) -> None:
+    def apply(self, site: object, undo: ExitStack) -> None:
         """Arm the undo, then change one site."""
 
 
@@ -32,10 +32,10 @@ class Replace:
     """
 
     target: str
-    make: Callable[[Any], Any]
+    make: Callable[[Any], object]
     new: bool = False
 
-    def sites(self) -> Iterator[Any]:
+    def sites(self) -> Iterator[object]:
         module, _, path = self.target.partition(":")
         owner, _, name = path.rpartition(".")
         if module == MODELS:
@@ -47,14 +47,14 @@ class Replace:
             if not self.new:
                 getattr(site, name)
         except (ImportError, AttributeError) as error:
-            found = versions()
+            installed = versions()
             raise ExportError(
-                f"exportkit patches {self.target}, which transformers {found['transformers']} with torch "
-                f"{found['torch']} does not have. Upgrade exportkit, or install a version from its constraints.txt."
+                f"exportkit patches {self.target}, which transformers {installed['transformers']} with torch "
+                f"{installed['torch']} does not have. Upgrade exportkit, or install a version from its constraints.txt."
             ) from error
         yield site
 
-    def apply(self, site: Any, undo: ExitStack) -> None:
+    def apply(self, site: object, undo: ExitStack) -> None:
         name = self.target.replace(":", ".").rpartition(".")[2]
         # vars() keeps a staticmethod what it is, and tells an inherited attribute from the owner's own
         if name in vars(site):
@@ -68,13 +68,13 @@ class Replace:
 class Register:
     """A change that is no attribute: `change(site, undo)` arms its own undo."""
 
-    targets: tuple[Any, ...]
+    targets: tuple[type, ...]
     change: Callable[[Any, ExitStack], None]
 
-    def sites(self) -> Iterator[Any]:
+    def sites(self) -> Iterator[object]:
         return iter(self.targets)
 
-    def apply(self, site: Any, undo: ExitStack) -> None:
+    def apply(self, site: object, undo: ExitStack) -> None:
         self.change(site, undo)
 
 
@@ -87,18 +87,18 @@ class Patch:
     otherwise: str = ""  # why it is skipped where it does not apply
 
 
-def to(value: Any) -> Callable[[Any], Any]:
+def to(value: object) -> Callable[[Any], object]:
     """A replacement that has no use for the original."""
     return lambda _: value
 
 
-def _modeling_sites(class_pattern: str) -> Iterator[Any]:
+def _modeling_sites(class_pattern: str) -> Iterator[object]:
     for name, module in list(sys.modules.items()):
         ours = name.startswith("transformers.models.") and ".modeling_" in name
         if not ours and not name.startswith("transformers_modules."):
             continue
         if not class_pattern:
             yield module
-        for found in fnmatch.filter(list(vars(module)), class_pattern):
-            if isinstance(vars(module)[found], type):
-                yield vars(module)[found]
+        for class_name in fnmatch.filter(list(vars(module)), class_pattern):
+            if isinstance(vars(module)[class_name], type):
+                yield vars(module)[class_name]

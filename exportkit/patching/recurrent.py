@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import transformers
 from torch.nn import functional
 
 from exportkit.compat.transformers import CACHE_HAS_LINEAR_LAYERS, returned_cache
@@ -21,7 +22,9 @@ def _unit(vectors: Tensor) -> Tensor:
     return vectors * torch.rsqrt(vectors.square().sum(dim=-1, keepdim=True) + 1e-6)
 
 
-def _delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+def _delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
     dtype, repeats = query.dtype, value.shape[2] // key.shape[2]
     query, key, value, g, beta = (each.float() for each in (query, key, value, g, beta))
     if options.get("use_qk_l2norm_in_kernel"):
@@ -34,7 +37,9 @@ def _delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tens
     return output.to(dtype), state if options.get("output_final_state") else None
 
 
-def _mamba2(module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Any, **_: Any) -> Tensor:
+def _mamba2(
+    module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: transformers.Cache | None, **_: object
+) -> Tensor:
     heads, groups = module.num_heads, module.n_groups
     x = hidden_states.float().unflatten(-1, (heads, -1))
     b, c = (each.float().unflatten(-1, (groups, -1)).repeat_interleave(heads // groups, dim=2) for each in (b, c))
@@ -52,7 +57,16 @@ def _mamba2(module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor
     return (output + x * module.D[:, None]).flatten(2)
 
 
-def _mamba(module: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tensor, cache: Any, **_: Any) -> Tensor:
+def _mamba(
+    module: Any,
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    gate: Tensor,
+    cache: transformers.Cache | None,
+    **_: object,
+) -> Tensor:
     """x, dt and gate are [B, channels, S]. Each channel is a head whose values have width 1."""
     x, dt = x.transpose(1, 2).float(), dt.transpose(1, 2).float()
     dt = functional.softplus(dt if module.dt_proj.bias is None else dt + module.dt_proj.bias)[..., None]
@@ -65,7 +79,9 @@ def _mamba(module: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tenso
     return (output[..., 0] + x * module.D).transpose(1, 2) * functional.silu(gate)
 
 
-def _lightning(self: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any) -> Any:
+def _lightning(
+    self: Any, hidden_states: Tensor, position_embeddings: object, attention_mask: Tensor | None, **kwargs: object
+) -> tuple[Tensor, Tensor]:
     cache = returned_cache(kwargs)
     projected = self.act_fn(self.qkv_proj(hidden_states))
     if attention_mask is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from exportkit.compat.torch import with_attributes
+from exportkit.compat.torch import Function, with_attributes
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, longrope_switch, rope_frequencies, rope_settings
 from exportkit.patching.patch import MODELS, Patch, Replace
 
@@ -31,10 +31,10 @@ class _Unordered:
         return factor * self.length
 
 
-def _selecting(original: Any) -> Any:
+def _selecting(original: Function) -> Function:
     """Runs a copy of the module with fixed frequencies, so that tracing leaves nothing behind on the module."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> object:
         layer_type = kwargs.get("layer_type", args[2] if len(args) > 2 else None)
         kind = getattr(self, "rope_type", "")
         layer_type = layer_type if isinstance(kind, dict) else None
@@ -58,8 +58,10 @@ def _selecting(original: Any) -> Any:
     return forward
 
 
-def _both_sides(original: Any) -> Any:
-    def forward(self: Any, x: torch.Tensor, position_ids: torch.Tensor, seq_len: Any = None) -> Any:
+def _both_sides(original: Function) -> Function:
+    def forward(
+        self: Any, x: torch.Tensor, position_ids: torch.Tensor, seq_len: int | None = None
+    ) -> tuple[torch.Tensor, ...]:
         switch = self.original_max_position_embeddings
         length = position_ids.max() + 1 if seq_len is None else position_ids.new_zeros(()) + seq_len
         short, long = (original(with_attributes(self), x, position_ids, seq_len=size) for size in (switch, switch + 1))

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+import transformers
 from torch.nn import functional
 
+from exportkit.compat.torch import Function
 from exportkit.compat.transformers import CACHE_HAS_COMPRESSED_LAYERS
 from exportkit.patching.patch import MODELS, Patch, Replace
 
 Tensor = torch.Tensor
 
 
-def _append_keys(original: Any) -> Any:
+def _append_keys(original: Function) -> Function:
     def update(
-        self: Any,
+        self: transformers.DynamicLayer,
         states: Tensor,
         attention_mask: Tensor,
         query_length: int,
         group_size: int = 1,
         name: str = "indexer",
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         held = self.compressed_states.get(name)
         if held is None or group_size != 1 or self.record_past:
@@ -36,8 +36,8 @@ def _append_keys(original: Any) -> Any:
     return update
 
 
-def _always_enough(original: Any) -> Any:
-    def select(scores: Tensor, budget: int, *args: Any, **kwargs: Any) -> Tensor:
+def _always_enough(original: Function) -> Function:
+    def select(scores: Tensor, budget: int, *args: object, **kwargs: object) -> Tensor:
         return original(functional.pad(scores, (0, budget), value=float("-inf")), budget, *args, **kwargs)
 
     return select

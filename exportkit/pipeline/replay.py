@@ -5,27 +5,27 @@ from __future__ import annotations
 import dataclasses
 import shlex
 from collections.abc import Mapping
-from typing import Any
 
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.report import QUALITY, WEIGHTS, Report
 
 
-def _command(*words: str, options: Mapping[str, Any]) -> str:
+def _command(*words: str, options: Mapping[str, object]) -> str:
     flags: list[str] = []
     for name, value in options.items():
         if value:
-            flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+            flag = "--" + name.replace("_", "-")
+            flags += [flag] if value is True else [flag, str(value)]
     return shlex.join(["exportkit", *words, *flags])
 
 
-def _call(function: str, *arguments: str, options: Mapping[str, Any]) -> str:
+def _call(function: str, *arguments: str, options: Mapping[str, object]) -> str:
     keywords = [f"{name}={value!r}" for name, value in options.items() if value]
     return f"exportkit.{function}({', '.join([*arguments, *keywords])})"
 
 
 def add_replays(
-    report: Report, model: str | None, options: Mapping[str, Any], unpublished: GraphOptions | None = None
+    report: Report, model: str | None, options: Mapping[str, object], unpublished: GraphOptions | None = None
 ) -> None:
     """`model` is None for a live one. An export that was not published has to be made again first, unchecked."""
     folder = f"{report.graph}-unchecked" if unpublished else report.graph
@@ -44,7 +44,9 @@ def add_replays(
     for failure in report.failures:
         only = None if failure.name in (WEIGHTS, QUALITY) else failure.name
         if model is None:
-            again = _call("check", repr(folder), "model=model", options={"scenarios": only and [only], **options})
+            again = _call(
+                "check", repr(folder), "model=model", options={"scenarios": [only] if only else None, **options}
+            )
         else:
             again = _command("check", folder, "--model", model, options={"scenario": only, **options})
         failure.replay = before + again

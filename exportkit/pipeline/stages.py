@@ -46,7 +46,7 @@ class Stage(Generic[Given, Made]):
 
 def _probe(job: Job, source: Source) -> Probed:
     progress.step("Probing the model")
-    skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.whole())
+    skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.merged())
     return Probed(skeleton, probe(skeleton.model))
 
 

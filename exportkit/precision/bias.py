@@ -36,7 +36,7 @@ def _levels(value: Value) -> set[float] | None:
     if value.dtype == BOOL or value.name == ATTENTION_MASK:
         return {0.0, 1.0}
     if array is not None:
-        found = set(map(float, np.unique(array)))
+        levels = set(map(float, np.unique(array)))
     elif node is None:
         return None
     elif node.op_type in _MOVES or (node.op_type == "Cast" and value.dtype == FLOAT):
@@ -46,10 +46,10 @@ def _levels(value: Value) -> set[float] | None:
         if left is None or right is None:
             return None
         pairs = itertools.product(left, right)
-        found = left | right if node.op_type == "Where" else set(itertools.starmap(_ARITHMETIC[node.op_type], pairs))
+        levels = left | right if node.op_type == "Where" else set(itertools.starmap(_ARITHMETIC[node.op_type], pairs))
     else:
         return None
-    return found if len(found) <= _MOST_LEVELS else None
+    return levels if len(levels) <= _MOST_LEVELS else None
 
 
 def only_masks(bias: Value) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import transformers
 
 from exportkit import progress
 from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
@@ -43,7 +44,7 @@ class Calibration:
             if matrix.weight in measured:
                 self._note(matrix, gradient)
 
-        model = self._skeleton.model
+        model: transformers.PreTrainedModel = self._skeleton.model
         size = max(1, _PARAMETERS_PER_BATCH // sum(parameter.numel() for parameter in model.parameters()))
         batches, generator = ids.split(size), torch.Generator().manual_seed(0)
         for number, batch in enumerate(batches, 1):

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from exportkit.compat.torch import tree_map_only
+from exportkit.compat.torch import Args, Function, Kwargs, tree_map_only
 from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.patching.engine import unpatched
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
@@ -43,7 +44,7 @@ class _Product(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Any, gradient: Tensor) -> tuple[object, ...]:
         matrix, on_gradient = context.facts
         if on_gradient:
             on_gradient(matrix, gradient)
@@ -62,7 +63,7 @@ class Streaming(TorchFunctionMode):
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
         self._copies = WeakTensorKeyDictionary()  # each transpose or copy of a parameter, with its Matrix
 
-    def run(self, ids: Tensor, use_cache: bool = False) -> Any:
+    def run(self, ids: Tensor, use_cache: bool = False) -> transformers.utils.ModelOutput:
         ones = torch.ones_like(ids)
         inputs = {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
         with unpatched(), torch.set_grad_enabled(self._on_gradient is not None), self:
@@ -90,16 +91,18 @@ class Streaming(TorchFunctionMode):
         return result
 
     def _lookup(self, ids: Tensor, table: Weight) -> Tensor:
-        found = table.handle.new_zeros(*ids.shape, table.shape[1])
+        embeddings = table.handle.new_zeros(*ids.shape, table.shape[1])
         for rows, part in chunks_of(Matrix(table)):
             inside = (ids >= rows.start) & (ids < rows.stop)
-            found[inside] = part[ids[inside] - rows.start]
-        return found.requires_grad_(self._on_gradient is not None).clone()
+            embeddings[inside] = part[ids[inside] - rows.start]
+        return embeddings.requires_grad_(self._on_gradient is not None).clone()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":  # of a property, such as `T`
-            name = getattr(func.__self__, "__name__", "")
+            name = getattr(getattr(func, "__self__", None), "__name__", "")
         if name in _METADATA:
             return func(*args, **kwargs)
         for product in products_in(name, args, kwargs):

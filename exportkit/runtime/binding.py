@@ -33,11 +33,11 @@ class Binding:
         return array
 
     def _token_outputs(self, batch: int, length: int) -> dict[str, np.ndarray]:
-        found = {}
+        arrays = {}
         for name, width in self._widths.items():
             shape = (batch, 1 if self.runner.last_only and name == LOGITS else length, width)
-            found[name] = self._bind_output(name, np.empty(shape, np.float32))
-        return found
+            arrays[name] = self._bind_output(name, np.empty(shape, np.float32))
+        return arrays
 
     def run(self, feed: Feed, past: State) -> Output:
         batch, length = feed.positions.shape
@@ -52,5 +52,5 @@ class Binding:
             arrays = self._token_outputs(batch, length)
         self._decoded = arrays if length == 1 else {}
         self.runner.session.run_with_iobinding(self._io)
-        found = {name: torch.from_numpy(array.copy() if length == 1 else array) for name, array in arrays.items()}
-        return Output(found[LOGITS], Memory(state), found.get(LAST_HIDDEN_STATE))
+        results = {name: torch.from_numpy(array.copy() if length == 1 else array) for name, array in arrays.items()}
+        return Output(results[LOGITS], Memory(state), results.get(LAST_HIDDEN_STATE))

@@ -14,10 +14,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 import torch
+import transformers
 from transformers import cache_utils
 
 from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
@@ -38,7 +39,7 @@ class ExportedCache(cache_utils.Cache):
 
     is_compileable = False
 
-    def __init__(self, spec: DecoderSpec, config: Any) -> None:
+    def __init__(self, spec: DecoderSpec, config: transformers.PretrainedConfig) -> None:
         super().__init__(**({"layers": []} if CACHE_HAS_LAYERS else {}))
         self._spec, self._config = spec, config
         self._before_call: Contents | None = None
@@ -46,16 +47,18 @@ class ExportedCache(cache_utils.Cache):
 
     def _hold(self, contents: Contents) -> None:
         self._binding: Binding | None = None
-        self._whole: Contents | None = contents  # None while its rows are being moved
+        self._held: Contents | None = contents  # None while its rows are being moved
 
     @property
     def _contents(self) -> Contents:
-        if self._whole is None:
+        if self._held is None:
             raise InputError("This cache was interrupted while its rows were being reordered. Fill a new one.")
-        return self._whole
+        return self._held
 
     @classmethod
-    def converted(cls, given: Any, spec: DecoderSpec, config: Any) -> ExportedCache:
+    def converted(
+        cls, given: transformers.Cache, spec: DecoderSpec, config: transformers.PretrainedConfig
+    ) -> ExportedCache:
         """`given` if it is one of ours, else a copy of an eager cache or of legacy tuples."""
         if isinstance(given, cls) and given._spec.slots == spec.slots:
             return given
@@ -114,7 +117,7 @@ class ExportedCache(cache_utils.Cache):
             self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))
             self._binding = Binding(runner, self._contents.tensors)
         output = self._binding.run(feed, self._contents.tensors)
-        self._whole = Contents(output.memory.state, total, floor)
+        self._held = Contents(output.memory.state, total, floor)
         return output
 
     def _grow(self, batch: int, capacity: int) -> None:
@@ -140,7 +143,7 @@ class ExportedCache(cache_utils.Cache):
     def __setstate__(self, contents: Contents) -> None:
         self._hold(contents)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ExportedCache:
+    def __deepcopy__(self, memo: dict[int, object]) -> ExportedCache:
         return copy.copy(self)
 
     def __len__(self) -> int:
@@ -158,7 +161,7 @@ class ExportedCache(cache_utils.Cache):
     def get_seq_length(self, layer_idx: int | None = 0) -> int:
         return self._contents.length
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
+    def update(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError("An eager model can't write to an export's cache. Pass it `cache.to_eager()`.")
 
     def reset(self) -> None:
@@ -166,7 +169,8 @@ class ExportedCache(cache_utils.Cache):
 
     def crop(self, max_length: int) -> None:
         """Keep the first `max_length` tokens, or drop the last ones if it is negative. Zero changes nothing."""
-        length = len(range(self._contents.length)[: int(max_length) or None])
+        kept = range(self._contents.length)[: int(max_length) or None]
+        length = len(kept)
         if not self.can_keep(length):
             cause = "A recurrent state can't be rewound"
             if self.is_croppable:
@@ -176,18 +180,18 @@ class ExportedCache(cache_utils.Cache):
             raise InputError(f"{cause}, so this cache can't be cropped to {length}. Keep a deepcopy instead.")
         if self._before_call and length < self._before_call.length and self._shares_with_call_start():
             self._binding = None
-        self._whole = replace(self._contents, length=length)
+        self._held = replace(self._contents, length=length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if len(beam_idx) != self.rows or self._binding is None or self._shares_with_call_start():
             return self.batch_select_indices(beam_idx)
         contents, state = self._contents, self.state
         rows = torch.arange(len(beam_idx))[beam_idx]  # raises on a bad index before anything has moved
-        self._whole = None
+        self._held = None
         with torch.inference_mode():  # only there may a tensor that was made there be changed
             for tensor in state.values():  # in place, which keeps the binding
                 tensor.copy_(tensor[rows])
-        self._whole = contents
+        self._held = contents
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._hold(self._filled(lambda tensor: tensor[indices]))
@@ -201,11 +205,11 @@ class ExportedCache(cache_utils.Cache):
         layers = ([slot for slot in self._spec.slots if slot.layer == layer] for layer in range(len(self)))
         return tuple(tuple(state[slot.key].clone() for slot in slots) for slots in layers)
 
-    def to_eager(self, dtype: torch.dtype = torch.float32) -> Any:
+    def to_eager(self, dtype: torch.dtype = torch.float32) -> transformers.Cache:
         """A transformers DynamicCache with a copy of the contents."""
         return self._filling(new_cache(self._config), dtype)
 
-    def write_back(self, given: Any) -> None:
+    def write_back(self, given: transformers.Cache) -> None:
         """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
         dtype = next((each.dtype for each in state_of(given).values()), torch.float32)
         if (empty := self._empty_like(given)) is not None:
@@ -213,7 +217,7 @@ class ExportedCache(cache_utils.Cache):
         elif not isinstance(given, tuple | list):
             warnings.warn(f"This {type(given).__name__} was not extended. Go on with the returned cache.", stacklevel=2)
 
-    def _empty_like(self, given: Any) -> Any:
+    def _empty_like(self, given: transformers.Cache) -> transformers.Cache | None:
         """An empty cache of the same kind, if that can hold the contents."""
         if type(given) is cache_utils.DynamicCache:
             return new_cache(self._config)

@@ -18,7 +18,7 @@ _INSTEAD = {
 _SHORTEN = "Shorten the prompt, or lower max_new_tokens."
 
 
-def as_tensor(name: str, given: Any, rank: int) -> Tensor:
+def as_tensor(name: str, given: object, rank: int) -> Tensor:
     axes = ["length"] if rank == 1 else ["batch", "length", "width"][:rank]
     try:
         tensor = torch.as_tensor(given).detach().cpu()
@@ -31,7 +31,7 @@ def as_tensor(name: str, given: Any, rank: int) -> Tensor:
     return tensor
 
 
-def as_mask(given: Any) -> Tensor:
+def as_mask(given: object) -> Tensor:
     mask = as_tensor("attention_mask", given, 2)
     ones = (mask == 1).long()
     if not ones.equal(mask):
@@ -39,14 +39,14 @@ def as_mask(given: Any) -> Tensor:
     return ones
 
 
-def refuse_others(arguments: Mapping[str, Any]) -> None:
+def refuse_others(arguments: Mapping[str, object]) -> None:
     """For arguments of an eager model that no graph has."""
     for name, value in arguments.items():
         if value is not None and (value is not False or name == "is_causal"):
             raise InputError(f"An exported model takes no `{name}`. {_INSTEAD.get(name, 'Drop the argument.')}")
 
 
-def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Tensor:
+def checked_tokens(manifest: Manifest, input_ids: object, inputs_embeds: object) -> Tensor:
     spec = manifest.spec
     if (input_ids is None) == (inputs_embeds is None):
         raise InputError("Pass exactly one of input_ids and inputs_embeds.")
@@ -72,7 +72,7 @@ def checked_tokens(manifest: Manifest, input_ids: Any, inputs_embeds: Any) -> Te
     return ids
 
 
-def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: Any, position_ids: Any) -> Feed:
+def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: object, position_ids: object) -> Feed:
     spec, (batch, length) = manifest.spec, tokens.shape[:2]
     mask = torch.ones(batch, past + length, dtype=torch.long) if attention_mask is None else as_mask(attention_mask)
     if mask.shape != (batch, past + length):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers.utils import ModelOutput
 
 from exportkit.compat.generating import GeneratingModule
@@ -37,10 +38,10 @@ from exportkit.system.threads import torch_threads
 class ExportedOutput(ModelOutput):
     """Has the cache under both of its names."""
 
-    logits: Any = None
-    cache: Any = None
-    past_key_values: Any = None
-    last_hidden_state: Any = None
+    logits: Tensor | None = None
+    cache: ExportedCache | None = None
+    past_key_values: ExportedCache | None = None
+    last_hidden_state: Tensor | None = None
 
 
 _NO_PROMPT = range(0)
@@ -61,14 +62,14 @@ class ExportedModel(GeneratingModule):
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
         self._torch_threads = settings.threads if manifest.options.format == "pt2" else 1
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> Callable[[object], Tensor]:
         """A function from token ids to embeddings."""
         if not self._manifest.options.inputs_embeds:
             raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
         return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
 
     @contextmanager
-    def _held(self, given: Any) -> Iterator[ExportedCache]:
+    def _held(self, given: object) -> Iterator[ExportedCache]:
         """The cache to run on. If the caller gave an eager one, that gets the new contents afterwards."""
         spec = self._manifest.spec
         cache = ExportedCache(spec, self.config) if given is None else ExportedCache.converted(given, spec, self.config)
@@ -79,19 +80,19 @@ class ExportedModel(GeneratingModule):
 
     def forward(
         self,
-        input_ids: Any = None,
-        attention_mask: Any = None,
-        position_ids: Any = None,
-        past_key_values: Any = None,
-        inputs_embeds: Any = None,
-        cache: Any = None,
+        input_ids: object = None,
+        attention_mask: object = None,
+        position_ids: object = None,
+        past_key_values: object = None,
+        inputs_embeds: object = None,
+        cache: object = None,
         logits_to_keep: int | Tensor = 0,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         *,
         cache_position: Tensor | None = None,
         num_logits_to_keep: int = 0,  # transformers 4.47's name
-        **unsupported: Any,
+        **unsupported: object,
     ) -> ExportedOutput | tuple[Tensor | ExportedCache, ...]:
         """Without `position_ids`, padding does not count as a position. The cache is extended in place."""
         refuse_others(unsupported)
@@ -116,15 +117,19 @@ class ExportedModel(GeneratingModule):
         return ExportedOutput(logits, returned, returned, hidden)
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Any = None, inputs_embeds: Any = None, **kwargs: Any
-    ) -> dict[str, Any]:
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, object]:
         """Feed what the cache has not seen."""
         refuse_others({name: kwargs.get(name) for name in ("output_hidden_states", "output_attentions")})
         cache = _given_cache(kwargs)
         past = 0 if cache is None else cache.get_seq_length()
         prompt = _prompt.get()
         first = inputs_embeds is not None and past < prompt.start + inputs_embeds.shape[1]
-        tokens = inputs_embeds if first else input_ids
+        tokens = inputs_embeds if first and inputs_embeds is not None else input_ids
         total = _total(prompt, past, tokens, attention_mask, None if first else kwargs.get("next_sequence_length"))
         refill = self._manifest.spec.refill_at
         if cache is not None and refill and 0 < past <= refill < total:
@@ -156,7 +161,7 @@ class ExportedModel(GeneratingModule):
             return embeddings
         return torch.cat([embeddings, self.get_input_embeddings()(ids[:, -generated:])], dim=1)
 
-    def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, inputs: object = None, *args: object, **kwargs: Any) -> Tensor | ModelOutput:
         """transformers' `generate`. A cache may be ours, an eager one, or legacy tuples, under either name."""
         ids = kwargs.pop("input_ids", inputs)
         if ids is not None:
@@ -173,7 +178,7 @@ class ExportedModel(GeneratingModule):
             return super().generate(ids, *args, **kwargs | ours)
 
 
-def _given_cache(arguments: dict[str, Any]) -> Any:
+def _given_cache(arguments: dict[str, object]) -> transformers.Cache | None:
     """Take the cache out of keyword arguments, under either name."""
     given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
     if len(given) == 2 and given[0] is not given[1]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
 from packaging.version import Version
@@ -14,12 +13,14 @@ from exportkit.contract.options import GraphOptions
 from exportkit.errors import InputError, brief
 from exportkit.runtime.graph_file import GraphEdit, read_graph
 
+Provider = str | tuple[str, dict[str, object]]  # a name, or a name and its options
+
 CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
 class SessionSettings:
-    providers: Sequence[Any] = (CPU,)  # names, or (name, options) pairs
+    providers: Sequence[Provider] = (CPU,)
     threads: int | None = None
     repack: bool = True  # weights into the layout that the kernels read fastest, at the cost of a second copy
     spin: bool = True  # threads between steps
@@ -63,7 +64,7 @@ def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
         )
 
 
-def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> Any:
+def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> onnxruntime.InferenceSession:
     """`edits` change the graph in memory only."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings.threads or 0

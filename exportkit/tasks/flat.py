@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
+import transformers
 
 from exportkit.cache.walk import State, state_of
 from exportkit.compat.tracer import assume
@@ -70,17 +70,17 @@ class FlatDecoder(torch.nn.Module):
         super().__init__()
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"FlatDecoder takes a model from AutoModelForCausalLM, not {type(model).__name__}.")
-        self.model: Any = model
+        self.model: transformers.PreTrainedModel = model
         self.training = model.training
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
-        self._found = _probe or describe(model)
-        self._signature = decoder_signature(self._found.spec, self._options)
+        self._probe = _probe or describe(model)
+        self._signature = decoder_signature(self._probe.spec, self._options)
 
     @classmethod
-    def _shaped(cls, model: torch.nn.Module, options: GraphOptions, found: Probe) -> FlatDecoder:
+    def _shaped(cls, model: torch.nn.Module, options: GraphOptions, probed: Probe) -> FlatDecoder:
         """For a model that was already probed."""
         extras = {"inputs_embeds": options.inputs_embeds, "hidden_states": options.hidden_states}
-        return cls(model, logits=options.logits, **extras, _probe=found)
+        return cls(model, logits=options.logits, **extras, _probe=probed)
 
     def example_inputs(self, batch: int = 2, length: int = 3, past: int = 5) -> tuple[Tensor, ...]:
         """Inputs of these sizes to trace with. With `past=0`, the states are the empty ones."""
@@ -97,7 +97,7 @@ class FlatDecoder(torch.nn.Module):
 
         return tuple(map(example, self._signature.inputs))
 
-    def dynamic_shapes(self) -> tuple[Any, ...]:
+    def dynamic_shapes(self) -> tuple[object, ...]:
         """The `dynamic_shapes` argument of torch.export.export for these inputs."""
         return as_arguments(self._signature, [dynamic_axes(port) for port in self._signature.inputs])
 
@@ -109,11 +109,11 @@ class FlatDecoder(torch.nn.Module):
             raise InputError(f"This decoder takes {len(slots)} state tensors, and got {len(states)}.")
         state = {slot.key: tensor for slot, tensor in zip(slots, states, strict=True)}
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
-        mask = self._found.model_mask(attention_mask, input_ids.shape[1])
+        mask = self._probe.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
         with patched(), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
-            output = call(self.model, self._found.cache.fill(self._all_states(state), past), **inputs)
+            output = call(self.model, self._probe.cache.fill(self._all_states(state), past), **inputs)
         logits = output["logits"]
         if self._options.logits == "last" and "head" not in hidden:
             logits = last_unmasked(logits, attention_mask)
@@ -149,11 +149,11 @@ class FlatDecoder(torch.nn.Module):
         """Catch the final hidden state, and cut it to one token before the head multiplies it."""
         seen: dict[str, Tensor] = {}
 
-        def before_head(_: Any, args: tuple[Tensor, ...]) -> Any:
+        def before_head(_: object, args: tuple[Tensor, ...]) -> Tensor | None:
             seen["head"] = args[0]
             return last_unmasked(args[0], attention_mask) if self._options.logits == "last" else None
 
-        def after_decoder(_: Any, args: Any, output: Any) -> None:
+        def after_decoder(_: object, args: object, output: Sequence[Tensor]) -> None:
             seen["decoder"] = output[0]
 
         if (head := self.model.get_output_embeddings()) is not None:

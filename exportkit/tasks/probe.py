@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import transformers
 
 from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
@@ -31,6 +31,7 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
     "attention_mask": "an attention_mask of ones",
     "use_cache": "use_cache=True",
 }
+_MIXED_TYPES = " If an edit refers to your half-precision modules, call model.float() first."
 _SAME_ANSWER = 1e-3  # of the largest logit
 
 
@@ -40,12 +41,12 @@ class Probe:
     cache: CacheTemplate
     cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
 
-    def model_mask(self, mask: torch.Tensor, length: Any) -> torch.Tensor:
+    def model_mask(self, mask: torch.Tensor, length: int) -> torch.Tensor:
         """A model without attention takes the mask of its `length` new tokens only."""
         return mask if self.spec.growing else mask.narrow(1, mask.shape[1] - length, length)
 
 
-def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
+def call(model: torch.nn.Module, cache: transformers.Cache | None, **inputs: object) -> transformers.utils.ModelOutput:
     """One forward pass, with the cache and the inputs that this model's forward takes."""
     if cache is None and inputs.get("use_cache", True):
         cache = starting_cache(model)
@@ -54,7 +55,7 @@ def call(model: torch.nn.Module, cache: Any, **inputs: Any) -> Any:
     return _enter(model, {"use_cache": True, "return_dict": True, **inputs})
 
 
-def _enter(model: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+def _enter(model: torch.nn.Module, inputs: dict[str, object]) -> transformers.utils.ModelOutput:
     """In a traceback, this frame marks where our code ends and the model's begins."""
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         inputs.pop("position_ids", None)
@@ -80,7 +81,9 @@ def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {f"{name}.{index}": layer for index, layer in enumerate(largest)}
 
 
-def _prefill(model: torch.nn.Module, batch: int, length: int, start: int = 0, **extra: Any) -> Any:
+def _prefill(
+    model: torch.nn.Module, batch: int, length: int, start: int = 0, **extra: object
+) -> transformers.utils.ModelOutput:
     ones = torch.ones(batch, length, dtype=torch.long, device=next(model.parameters()).device)
     with torch.no_grad():
         return call(model, None, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
@@ -91,7 +94,7 @@ def _graph_order(slot: Slot) -> tuple[int, bool, str]:
     return slot.layer, not slot.role.is_attention, slot.name
 
 
-def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
+def _slots(short: transformers.Cache, long: transformers.Cache, lengths: tuple[int, int]) -> dict[Path, Slot]:
     """Compare the caches of two runs, at batch 2 and 3, to tell each tensor's axes apart."""
     others = dict(leaves(long))
     slots = {}
@@ -115,12 +118,12 @@ def _slots(short: Any, long: Any, lengths: tuple[int, int]) -> dict[Path, Slot]:
     return dict(sorted(slots.items(), key=lambda item: _graph_order(item[1])))
 
 
-def _size(config: Any, name: str) -> int | None:
+def _size(config: transformers.PretrainedConfig, name: str) -> int | None:
     size = getattr(config, name, None)
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _position_table(model: torch.nn.Module, config: Any) -> int | None:
+def _position_table(model: torch.nn.Module, config: transformers.PretrainedConfig) -> int | None:
     """The config's maximum is a hard limit only if the model fails there."""
     size = _size(config, "max_position_embeddings")
     if size is None or _rope_switch(config):
@@ -134,7 +137,7 @@ def _position_table(model: torch.nn.Module, config: Any) -> int | None:
     return None
 
 
-def _rope_switch(config: Any) -> int | None:
+def _rope_switch(config: transformers.PretrainedConfig) -> int | None:
     for settings in rope_settings(config):
         if settings["rope_type"] in ("longrope", "su"):
             return longrope_switch(config, settings)
@@ -143,26 +146,28 @@ def _rope_switch(config: Any) -> int | None:
     return None
 
 
-def _thresholds(config: Any, slots: list[Slot]) -> dict[str, int]:
-    found, settings = {ROPE_SWITCH: _rope_switch(config)}, dict(vars(config))
+def _thresholds(config: transformers.PretrainedConfig, slots: list[Slot]) -> dict[str, int]:
+    lengths, settings = {ROPE_SWITCH: _rope_switch(config)}, dict(vars(config))
     if isinstance(getattr(type(config), "sliding_window", None), property):
         settings["sliding_window"] = config.sliding_window
     for name, fields in _THRESHOLDS.items():
         sizes = (settings.get(field) for field in fields)
-        found[name] = next((size for size in sizes if type(size) is int and size > 0), None)
+        lengths[name] = next((size for size in sizes if type(size) is int and size > 0), None)
     recurrent = any(slot.role is RECURRENT for slot in slots)
-    found[SCAN_CHUNK] = (found[SCAN_CHUNK] or _DEFAULT_SCAN_CHUNK) if recurrent else None
-    return {name: size for name, size in found.items() if size}
+    lengths[SCAN_CHUNK] = (lengths[SCAN_CHUNK] or _DEFAULT_SCAN_CHUNK) if recurrent else None
+    return {name: size for name, size in lengths.items() if size}
 
 
-def _refill_at(model: Any, config: Any) -> int | None:
+def _refill_at(model: transformers.PreTrainedModel, config: transformers.PretrainedConfig) -> int | None:
     """Phi-3 and its kin drop the cache when generation passes the original context length."""
     name = "original_max_position_embeddings"
     prepare = inspect.unwrap(getattr(type(model), "prepare_inputs_for_generation", call))
     return getattr(config, name, None) if name in prepare.__code__.co_names and _rope_switch(config) else None
 
 
-def _run(model: Any, context: Callable[[], AbstractContextManager[Any]], failure: str | None) -> Probe:
+def _run(
+    model: transformers.PreTrainedModel, context: Callable[[], AbstractContextManager[None]], failure: str | None
+) -> Probe:
     lengths = (3, 7)
     with context():
         short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
@@ -185,15 +190,15 @@ def _run(model: Any, context: Callable[[], AbstractContextManager[Any]], failure
     return Probe(spec, CacheTemplate(cache, slots), failure)
 
 
-def _answer(model: Any, found: Probe, left_out: Collection[str]) -> torch.Tensor:
+def _answer(model: transformers.PreTrainedModel, probed: Probe, left_out: Collection[str]) -> torch.Tensor:
     """The logits for a few tokens, with padding's id among them, which some models look for."""
-    ids = torch.arange(3, 9)[None] % found.spec.token_count
+    ids = torch.arange(3, 9)[None] % probed.spec.token_count
     padding = getattr(model.config.get_text_config(), "pad_token_id", None)
-    if isinstance(padding, int) and 0 <= padding < found.spec.token_count:
+    if isinstance(padding, int) and 0 <= padding < probed.spec.token_count:
         ids[0, 2] = padding
     inputs = {"position_ids": torch.arange(6)[None], "attention_mask": torch.ones_like(ids), "use_cache": True}
     inputs = {name: value for name, value in inputs.items() if name not in left_out} | {"input_ids": ids}
-    if found.cache_failure:
+    if probed.cache_failure:
         inputs["use_cache"] = False
     elif (cache := starting_cache(model)) is not None:
         inputs[cache_argument(model)] = cache
@@ -202,14 +207,14 @@ def _answer(model: Any, found: Probe, left_out: Collection[str]) -> torch.Tensor
     return logits.nan_to_num(0, 0, 0).masked_fill(logits < -1e30, 0)  # a token that is ruled out has no scale
 
 
-def _require_same_answer(model: Any, found: Probe) -> None:
+def _require_same_answer(model: transformers.PreTrainedModel, probed: Probe) -> None:
     """The check gives the graph and the model the same inputs, so it can't see that one of those changes the answer."""
-    supplied = _answer(model, found, ())
+    supplied = _answer(model, probed, ())
 
     def changes(left_out: Collection[str]) -> bool | None:
         """None if the model needs these, so that its callers supply them too."""
         try:
-            own = _answer(model, found, left_out)
+            own = _answer(model, probed, left_out)
         except Exception as error:
             if not is_models_own(error):
                 raise
@@ -239,7 +244,7 @@ def _probing() -> Iterator[None]:
     except Exception as error:
         if not is_models_own(error):
             raise ExportError(f"The model can't be probed: {brief(error)}.") from error
-        hint = " If an edit refers to your half-precision modules, call model.float() first." * ("dtype" in str(error))
+        hint = _MIXED_TYPES if "dtype" in str(error) else ""
         raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}.{hint}") from error
 
 
@@ -257,7 +262,7 @@ def describe(model: torch.nn.Module) -> Probe:
 
 def probe(model: torch.nn.Module) -> Probe:
     """Describe an fp32 model in eval mode, and refuse it if its export would answer `model(ids)` differently."""
-    found = describe(model)
+    probed = describe(model)
     with _probing():
-        _require_same_answer(model, found)
-    return found
+        _require_same_answer(model, probed)
+    return probed

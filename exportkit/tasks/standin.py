@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from exportkit.compat.torch import Args, Function, Kwargs
 
 Tensor = torch.Tensor
 
@@ -29,8 +28,8 @@ class StandInWeights(TorchFunctionMode):
     of zeros, or a product with one, acts as if it held fixed, arbitrary values. Other matrices act as they are."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         output = func(*args, **kwargs or {})
         places = _LOOKUPS.get(func) or _PRODUCTS.get(func)
         if places is None or max(places) >= len(args):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from importlib import resources
-from typing import Any
 
 import torch
+import transformers
 
 from exportkit.contract.spec import DecoderSpec
 
@@ -17,14 +17,16 @@ def read(name: str) -> str:
     return resources.files(__package__).joinpath(f"{name}.txt").read_text(encoding="utf-8")
 
 
-def _ids(name: str, tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+def _ids(name: str, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
     if tokenizer is not None:
         return torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
     generator = torch.Generator().manual_seed(len(name))
     return torch.randint(min(spec.token_count, spec.vocab_size), (_RANDOM_TOKENS,), generator=generator)
 
 
-def _rows(ids: torch.Tensor, length: int, tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+def _rows(
+    ids: torch.Tensor, length: int, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec
+) -> torch.Tensor:
     """Whole rows, each starting with the token that the tokenizer starts a text with, if there is one."""
     length = min(length, spec.limit or length, len(ids))
     rows = ids[: len(ids) // length * length].view(-1, length).clone()
@@ -34,11 +36,13 @@ def _rows(ids: torch.Tensor, length: int, tokenizer: Any, spec: DecoderSpec) -> 
     return rows
 
 
-def calibration(tokenizer: Any, spec: DecoderSpec) -> torch.Tensor:
+def calibration(tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
     return _rows(_ids("calibration", tokenizer, spec), _CALIBRATION_LENGTH, tokenizer, spec)
 
 
-def held_out(tokenizer: Any, spec: DecoderSpec, stepwise: bool) -> tuple[str, torch.Tensor]:
+def held_out(
+    tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec, stepwise: bool
+) -> tuple[str, torch.Tensor]:
     """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
     label = "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
     row = _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import z3
@@ -32,6 +32,8 @@ from exportkit.tracing.own_code import callers, is_own_code, module_of, package_
 from exportkit.tracing.sizes import B, S, Sizes, T
 from exportkit.tracing.solver import LARGEST_SIZE, Inexpressible, Solver, Term, as_expression
 
+Condition: TypeAlias = sympy.logic.boolalg.Boolean
+
 _SYMBOLIC_PLUMBING = {
     "torch",
     *(f"torch.fx.experimental.{name}" for name in ("symbolic_shapes", "sym_node", "recording")),
@@ -41,7 +43,7 @@ _ORDINARY_BATCH, _ORDINARY_TOTAL = 3, 100  # a graph that raised at sizes up to 
 
 @dataclass(frozen=True)
 class Branch:
-    condition: Any  # in sympy, true on the side that was traced
+    condition: Condition  # true on the side that was traced
     place: str
     in_own_code: bool
 
@@ -58,11 +60,11 @@ class Region(NamedTuple):
     past: int | None = None
 
     @property
-    def fixed(self) -> list[Any]:
+    def fixed(self) -> list[Condition]:
         return [sympy.Eq(size, value) for size, value in zip((B, S, T - S), self, strict=True) if value is not None]
 
     @property
-    def free(self) -> list[Any]:
+    def free(self) -> list[Condition]:
         return [size >= 2 for size, value in zip((B, S, T - S), self, strict=True) if value is None]
 
     @property
@@ -71,7 +73,7 @@ class Region(NamedTuple):
         fixed = [f"{name} is {value}" for name, value in zip(names, self, strict=True) if value is not None]
         return f" where {' and '.join(fixed)}" if fixed else ""
 
-    def narrowed(self, condition: Any) -> Any:
+    def narrowed(self, condition: Condition) -> Condition:
         return condition.xreplace({size: sympy.Integer(1) for size, value in ((B, self.batch), (S, self.new)) if value})
 
     def generalises(self, other: Region) -> bool:
@@ -85,14 +87,14 @@ class BranchLog:
         self._branches: dict[Branch, None] = {}
         self.unanswered: Exception | None = None  # raised where own code needed a number that the tracer lacks
 
-    def _note(self, condition: Any, frame: FrameType, in_own_code: bool) -> None:
+    def _note(self, condition: Condition, frame: FrameType, in_own_code: bool) -> None:
         place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         self._branches[Branch(condition, place, in_own_code)] = None
 
     def listen(self, shape_env: Any) -> None:
         evaluate = shape_env.evaluate_expr
 
-        def noted(question: Any, *args: Any, **kwargs: Any) -> Any:
+        def noted(question: sympy.Basic, *args: object, **kwargs: object) -> sympy.Basic:
             guards_before = len(shape_env.guards)
             asker = next(frame for frame in callers() if module_of(frame) not in _SYMBOLIC_PLUMBING)
             try:
@@ -117,13 +119,13 @@ class BranchLog:
         return [each for each in dict.fromkeys(named) if each.condition.free_symbols <= {B, S, T}]
 
 
-def _as_condition(question: Any, answer: Any) -> Any:
+def _as_condition(question: sympy.Basic, answer: sympy.Basic) -> Condition:
     if isinstance(question, sympy.Expr):
         return sympy.Eq(question, answer)
     return question if answer else sympy.Not(question)
 
 
-def _always(solver: Solver, condition: Any, premises: list[Any]) -> bool:
+def _always(solver: Solver, condition: Condition, premises: list[Condition]) -> bool:
     if condition == sympy.true or condition in premises:
         return True
     known = []
@@ -143,7 +145,7 @@ def _longest(solver: Solver, admitted: Term) -> int | None:
     return longest if longest < LARGEST_SIZE else None
 
 
-def _plainest(solver: Solver, condition: Any) -> Any:
+def _plainest(solver: Solver, condition: Condition) -> Condition:
     """A limit on the total length as such. Slicing a table gives one the form `T == min(T, 512)`."""
     with suppress(Inexpressible):
         longest = _longest(solver, solver.term(condition)) if condition.free_symbols == {T} else None
@@ -152,7 +154,7 @@ def _plainest(solver: Solver, condition: Any) -> Any:
     return condition
 
 
-def _guard(condition: Any, text: str, place: str) -> Guard:
+def _guard(condition: Condition, text: str, place: str) -> Guard:
     refusal = ExportError(
         f"The model branches on a size ({text}) at {place}, and a graph can hold only one side. "
         "Rewrite the branch with tensor operations, such as torch.where."
@@ -177,12 +179,14 @@ def _corners() -> list[Region]:
 def establish_guards(branches: list[Branch], trace_in: Callable[[Region], list[Branch]]) -> tuple[Guard, ...]:
     """`branches` are those of the general trace. Raises if one of them cuts out ordinary sizes."""
     solver = Solver()
-    guards: dict[Any, Guard] = {}
-    shortcuts: dict[Region, list[Any]] = {}  # by traced region: what own code found, and may not find in a corner of it
+    guards: dict[Condition, Guard] = {}
+    shortcuts: dict[
+        Region, list[Condition]
+    ] = {}  # by traced region: what own code found, and may not find in a corner of it
 
-    def take(region: Region, found: list[Branch]) -> None:
+    def take(region: Region, taken: list[Branch]) -> None:
         shortcuts[region] = []
-        for branch in found:
+        for branch in taken:
             inside = region.fixed + region.free
             if _always(solver, branch.condition, inside):
                 shortcuts[region] += [branch.condition] if branch.in_own_code else []
@@ -228,11 +232,11 @@ def admit_parts(guards: tuple[Guard, ...]) -> bool:
         return True
     solver = Solver()
     try:
-        whole = z3.And(*(solver.read(guard.condition) for guard in guards))
+        admitted = z3.And(*(solver.read(guard.condition) for guard in guards))
     except Inexpressible:
         return False
     batch, new, total = (solver.integer(f"part_{name}") for name in (BATCH, SEQUENCE, TOTAL))
-    part = z3.substitute(whole, (solver.batch, batch), (solver.new, new), (solver.total, total))
+    part = z3.substitute(admitted, (solver.batch, batch), (solver.new, new), (solver.total, total))
     inside = [
         batch >= 1,
         batch <= solver.batch,
@@ -240,4 +244,4 @@ def admit_parts(guards: tuple[Guard, ...]) -> bool:
         total <= solver.total,
         total - new >= solver.total - solver.new,
     ]
-    return solver.proves(part, whole, *inside)
+    return solver.proves(part, admitted, *inside)

@@ -7,13 +7,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
+from exportkit.compat.torch import Args, Function, Kwargs
 from exportkit.compat.transformers import LIBRARIES
 
 _MARK = "made by own code"
@@ -49,7 +49,9 @@ class MarkingOwnCode(TorchFunctionMode):
         self.unanswered: Exception | None = None  # raised where own code needed a tensor's value
         self._outermost = sys._getframe(1)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():  # it reads the body of a scan or a cond, and can't follow frames
             return func(*args, **(kwargs or {}))
         frames = list(itertools.takewhile(lambda frame: frame is not self._outermost, callers()))

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+import transformers
 from torch.export import ExportedProgram
 
 from exportkit.cache.walk import State
@@ -62,12 +63,14 @@ class Trace:
 class _ForOnnx(FlatDecoder):
     """Leaves out the twins' states, and embeds token ids itself so that the lookup shares the graph's weights."""
 
-    def __init__(self, model: Any, found: Probe, options: GraphOptions, twins: dict[str, Twin]) -> None:
-        super().__init__(model, logits=options.logits, hidden_states=options.hidden_states, _probe=found)
+    def __init__(
+        self, model: transformers.PreTrainedModel, probed: Probe, options: GraphOptions, twins: dict[str, Twin]
+    ) -> None:
+        super().__init__(model, logits=options.logits, hidden_states=options.hidden_states, _probe=probed)
         self._marks_embeddings = options.inputs_embeds
         self._template_of = {own: other for twin in twins.values() for other, own in twin.cache_layers.items()}
-        slots = tuple(slot for slot in found.spec.slots if slot.layer not in self._template_of)
-        self._signature = decoder_signature(replace(found.spec, slots=slots), self._options)
+        slots = tuple(slot for slot in probed.spec.slots if slot.layer not in self._template_of)
+        self._signature = decoder_signature(replace(probed.spec, slots=slots), self._options)
 
     def _tokens(self, first: torch.Tensor) -> dict[str, torch.Tensor]:
         if not self._marks_embeddings:
@@ -76,11 +79,13 @@ class _ForOnnx(FlatDecoder):
 
     def _all_states(self, state: State) -> State:
         state = super()._all_states(state)
-        slots = self._found.spec.slots
+        slots = self._probe.spec.slots
         return {slot.key: state[state_key(self._template_of.get(slot.layer, slot.layer), slot.name)] for slot in slots}
 
 
-def export_program(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, model: torch.nn.Module) -> Any:
+def export_program(
+    module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], shapes: tuple[object, ...], model: torch.nn.Module
+) -> ExportedProgram:
     with ONE_TRACE_AT_A_TIME, patched(), torch.no_grad():
         try:
             return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
@@ -98,7 +103,7 @@ def _traced(flat: FlatDecoder, region: Region, twins: dict[str, Twin]) -> Trace:
     log, forward = BranchLog(), flat.forward
     unheard: list[Branch] = []
 
-    def observed(*inputs: torch.Tensor) -> Any:
+    def observed(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         sizes: list[Any] = [size for each in inputs for size in each.shape if isinstance(size, torch.SymInt)]
         refuse_fixed_sizes(sizes)
         log.listen(sizes[0].node.shape_env)
@@ -116,30 +121,30 @@ def _traced(flat: FlatDecoder, region: Region, twins: dict[str, Twin]) -> Trace:
         for port, example in zip(flat._signature.inputs, inputs, strict=True)
     ]
     program = export_program(flat, inputs, as_arguments(flat._signature, shapes), flat.model)
-    trace = Trace(program, flat._found.spec, flat._signature, twins)
+    trace = Trace(program, flat._probe.spec, flat._signature, twins)
     trace.branches = log.branches(trace.sizes()) + unheard
     return trace
 
 
-def _each_layer_once(model: torch.nn.Module, found: Probe, options: GraphOptions, region: Region) -> Trace:
+def _each_layer_once(model: torch.nn.Module, probed: Probe, options: GraphOptions, region: Region) -> Trace:
     token = as_one_operator.set(True)
     try:
         try:
-            twins = find_twins(model, found, _example(FlatDecoder(model, _probe=found), region))
+            twins = find_twins(model, probed, _example(FlatDecoder(model, _probe=probed), region))
         except ExportkitError:
             raise
         except Exception:  # the code needs a size as a plain int: tracing each layer shows if and where that matters
             twins = {}
         with standing_in(model, twins):
-            return _traced(_ForOnnx(model, found, options, twins), region, twins)
+            return _traced(_ForOnnx(model, probed, options, twins), region, twins)
     finally:
         as_one_operator.reset(token)
 
 
-def _guarded(trace: Trace, model: torch.nn.Module, found: Probe) -> Trace:
+def _guarded(trace: Trace, model: torch.nn.Module, probed: Probe) -> Trace:
     """Add to the spec the sizes that the trace is right for."""
     guards = establish_guards(
-        trace.branches, lambda corner: _each_layer_once(model, found, GraphOptions(), corner).branches
+        trace.branches, lambda corner: _each_layer_once(model, probed, GraphOptions(), corner).branches
     )
     trace.parts = own_code_allows_parts(trace.program, trace.sizes()) if admit_parts(guards) else Parts.NEVER
     splits = trace.parts is Parts.ALLOWED
@@ -147,11 +152,11 @@ def _guarded(trace: Trace, model: torch.nn.Module, found: Probe) -> Trace:
     return trace
 
 
-def trace_in_full(model: torch.nn.Module, found: Probe, options: GraphOptions) -> Trace:
+def trace_in_full(model: torch.nn.Module, probed: Probe, options: GraphOptions) -> Trace:
     """A program of torch's own operators."""
-    return _guarded(_traced(FlatDecoder._shaped(model, options, found), Region(), {}), model, found)
+    return _guarded(_traced(FlatDecoder._shaped(model, options, probed), Region(), {}), model, probed)
 
 
-def trace_for_onnx(model: torch.nn.Module, found: Probe, options: GraphOptions) -> Trace:
+def trace_for_onnx(model: torch.nn.Module, probed: Probe, options: GraphOptions) -> Trace:
     """A program with each distinct layer once, and markers for the rest."""
-    return _guarded(_each_layer_once(model, found, options, Region()), model, found)
+    return _guarded(_each_layer_once(model, probed, options, Region()), model, probed)

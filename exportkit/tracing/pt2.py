@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 from exportkit.compat.tracer import ASSERT_SCALAR, drop_input_guards, size_range
 from exportkit.contract.guards import FUNCTIONS, INFIX, fold
@@ -22,14 +22,18 @@ from exportkit.tracing.sizes import B, S, Sizes, T
 _PRIVATE_METADATA = ("stack_trace", "from_node", "source_fn_stack", "custom")
 
 
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., object]] = {
     **INFIX,
     **FUNCTIONS,
-    **{"not": torch.sym_not, "min": torch.sym_min, "max": torch.sym_max, "abs": operator.abs, "float": torch.sym_float},
+    "not": torch.sym_not,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "abs": operator.abs,
+    "float": torch.sym_float,
 }
 
 
-def _refuses_small_sizes(node: Any, sizes: Sizes) -> bool:
+def _refuses_small_sizes(node: torch.fx.Node, sizes: Sizes) -> bool:
     if node.target is not ASSERT_SCALAR:
         return False
     condition = sympy.sympify(sizes.of(node.args[0].meta["val"] if isinstance(node.args[0], torch.fx.Node) else True))
@@ -40,13 +44,13 @@ def _assert_guards(trace: Trace) -> None:
     """Before anything else, the program evaluates each guard on its inputs' sizes."""
     graph, inputs = trace.program.graph, trace.inputs
 
-    def call(function: Any, *operands: Any) -> torch.fx.Node:
+    def call(function: Callable[..., object], *operands: Argument) -> torch.fx.Node:
         node = graph.call_function(function, operands)
         node.meta["val"] = function(*map_arg(operands, lambda each: each.meta["val"]))
         node.meta["nn_module_stack"] = {}
         return node
 
-    def leaf(value: int | float | str) -> Any:
+    def leaf(value: int | float | str) -> Argument:
         if not isinstance(value, str):
             return value
         name, axis = SIZE_SOURCES[value]
@@ -73,7 +77,7 @@ def _unbounded(program: ExportedProgram, keep_upper_bounds: bool = True) -> Expo
     return program
 
 
-def deployable(trace: Trace) -> Any:
+def deployable(trace: Trace) -> ExportedProgram:
     """The program with our guards in place of the tracer's, which refuse sizes 0 and 1 as well."""
     sizes = trace.sizes()
     for module in trace.program.graph_module.modules():

@@ -19,9 +19,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
 
-from exportkit.compat.torch import tree_leaves, without_torch_function, write_count
+from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves, without_torch_function, write_count
 from exportkit.tracing.watched import Watched, plain, watch
 
 Tensor = torch.Tensor
@@ -45,13 +46,13 @@ class Recording:
     """One call of one layer."""
 
     name: str
-    labels: dict[int, Any]  # by id: the tensors and sizes that are this layer's own
-    events: list[Any] = field(default_factory=list)
+    labels: dict[int, object]  # by id: the tensors and sizes that are this layer's own
+    events: list[object] = field(default_factory=list)
     cache_layers: set[int] = field(default_factory=set)
     self_contained: bool = True
 
 
-def _structure(module: torch.nn.Module) -> list[Any]:
+def _structure(module: torch.nn.Module) -> list[object]:
     """The classes and the plain settings of a layer, but for its index, whose effects the events show."""
     simple = int | float | str | tuple | None
     return [
@@ -60,11 +61,11 @@ def _structure(module: torch.nn.Module) -> list[Any]:
     ]
 
 
-def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def first_tensor(args: Args, kwargs: Kwargs) -> Tensor | None:
     return args[0] if args else kwargs.get("hidden_states")
 
 
-def _flattened(arguments: Any) -> Iterable[Any]:
+def _flattened(arguments: object) -> Iterable[object]:
     """The leaves, with those inside slices and shapes, and a mark where each such group starts."""
     if isinstance(arguments, slice):
         arguments = ("slice", arguments.start, arguments.stop, arguments.step)
@@ -92,10 +93,10 @@ class Recorder(TorchFunctionMode):
         self._layers = layers
         self._current: Recording | None = None
         self._private: dict[int, Recording] = {}  # by id: values that only their layer may use
-        self._alive: list[Any] = []  # so that no id is used twice
+        self._alive: list[object] = []  # so that no id is used twice
         self._outer: list[tuple[Tensor, int]] = []
 
-    def run(self, step: Callable[[], Any]) -> Any:
+    def run(self, step: Callable[[], transformers.utils.ModelOutput]) -> transformers.utils.ModelOutput:
         with ExitStack() as stack:
             for name, layer in self._layers.items():
                 start = partial(self._start, name)
@@ -104,7 +105,7 @@ class Recorder(TorchFunctionMode):
             with self:
                 return step()
 
-    def watched(self, result: Any) -> Any:
+    def watched(self, result: Any) -> object:
         """A result with each of its numbers watched. A truth value is a branch, and stays as it is."""
         if type(result) in (int, float):
             return watch(result, self._on_arithmetic)
@@ -113,7 +114,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     @_unrecorded()
-    def _start(self, name: str, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _start(self, name: str, layer: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
         own = [*layer.named_parameters(), *layer.named_buffers()]
         recording = Recording(name, {id(tensor): (key, tensor.shape, tensor.dtype) for key, tensor in own})
         hidden = first_tensor(args, kwargs)
@@ -126,7 +127,7 @@ class Recorder(TorchFunctionMode):
         self._current = recording
 
     @_unrecorded()
-    def _end(self, _: Any, args: Any, output: Any) -> None:
+    def _end(self, _: object, args: Args, output: object) -> None:
         recording, self._current = self._current, None
         if recording is None:
             return
@@ -137,7 +138,7 @@ class Recorder(TorchFunctionMode):
         recording.events.append([self._label(recording, leaf) for leaf in tree_leaves(output)])
         self._private.pop(id(hidden), None)
 
-    def _label(self, recording: Recording, leaf: Any) -> Any:
+    def _label(self, recording: Recording, leaf: object) -> object:
         if not isinstance(leaf, Tensor | Watched):
             return repr(leaf) if isinstance(leaf, int | float | str | torch.dtype | torch.device) else id(leaf)
         if id(leaf) in recording.labels:
@@ -151,7 +152,7 @@ class Recorder(TorchFunctionMode):
         self._outer.append((leaf, write_count(leaf)))
         return "counter" if id(leaf) in self.counters else id(leaf), write_count(leaf)
 
-    def _note(self, name: Any, arguments: Any, result: Any) -> None:
+    def _note(self, name: object, arguments: object, result: object) -> None:
         recording, inputs, outputs = self._current, list(_flattened(arguments)), list(_flattened(result))
         self._alive += [inputs, outputs]
         gives_tensors = result is None or any(isinstance(each, Tensor) for each in outputs)
@@ -169,12 +170,14 @@ class Recorder(TorchFunctionMode):
                 recording.labels[id(made)] = len(recording.labels)
                 self._private[id(made)] = recording
 
-    def _on_arithmetic(self, name: str, operands: tuple[Any, ...], result: Any) -> Any:
+    def _on_arithmetic(self, name: str, operands: tuple[object, ...], result: object) -> object:
         result = self.watched(result)
         self._note(name, operands, result)
         return result
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name = getattr(getattr(func, "__self__", func), "__name__", func)
         result = func(*plain(args), **plain(kwargs or {}))
         if name in _GIVE_NUMBERS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import sympy
 import torch
@@ -11,7 +11,7 @@ from exportkit.compat.tracer import first_expression
 from exportkit.contract.axes import BATCH, CALL_SIZES, PAST, SEQUENCE, TOTAL
 from exportkit.contract.signature import Port
 
-Size: TypeAlias = int | sympy.Expr
+Size: TypeAlias = sympy.Expr  # in B, S and T, or a plain int
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in CALL_SIZES)
 SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S}
 
@@ -34,10 +34,10 @@ class Sizes:
         self._names |= {first_expression(size): meaning for size, meaning in traced if first_expression(size).is_Symbol}
         self.renamed: dict[sympy.Symbol, sympy.Symbol] = {}  # sizes that depend on data, in a layer that is repeated
 
-    def rewrite(self, expr: Any) -> Any:
+    def rewrite(self, expr: sympy.Basic) -> sympy.Basic:
         return expr.xreplace(self._names | self.renamed)
 
-    def of(self, size: Any) -> Any:
+    def of(self, size: object) -> sympy.Basic:
         """A Python number, or a sympy expression."""
         if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
             return size

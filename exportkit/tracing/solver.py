@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import sympy
 import z3
@@ -13,7 +13,7 @@ import z3
 from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
 from exportkit.contract.guards import INFIX, Expression, fold
 
-Term = Any  # a z3 expression
+Term: TypeAlias = z3.ExprRef
 
 LARGEST_SIZE = 2**31 - 1  # kernels count tokens in 32 bits
 _EFFORT = 2_000_000  # in z3's own steps, not seconds, so that a busy machine builds the same graph
@@ -49,7 +49,7 @@ class Inexpressible(Exception):
     """An expression uses a function that has no counterpart here."""
 
 
-def as_expression(expr: Any) -> Expression:
+def as_expression(expr: sympy.Basic) -> Expression:
     """A sympy expression of the tracer's, as data."""
     expr = sympy.sympify(expr)
     if expr in (sympy.true, sympy.false):
@@ -117,7 +117,7 @@ class Solver:
             _rounded()
         return z3.Int(value, self.context) if isinstance(value, str) else z3.IntVal(value, self.context)
 
-    def term(self, expr: Any) -> Term:
+    def term(self, expr: sympy.Basic) -> Term:
         """A size or a condition on sizes. Raises Inexpressible."""
         return self.integer(expr) if isinstance(expr, int) else self.read(as_expression(expr))
 

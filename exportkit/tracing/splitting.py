@@ -14,7 +14,6 @@ The libraries' code does none of this, but at a RoPE switch, which the spec name
 from __future__ import annotations
 
 import enum
-from typing import Any
 
 import sympy
 import torch
@@ -51,9 +50,9 @@ class _WholeCall(Exception):
 class _Offsets:
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
-        self._of_tensors: dict[torch.fx.Node, Any] = {}
+        self._of_tensors: dict[torch.fx.Node, sympy.Expr] = {}
 
-    def _offset(self, argument: Any) -> Any:
+    def _offset(self, argument: object) -> sympy.Expr:
         """The part of a number, or of a tensor's elements, that changes with the call's sizes."""
         if not isinstance(argument, torch.fx.Node):
             return 0
@@ -65,11 +64,11 @@ class _Offsets:
             return 0
         return size.as_coeff_Add()[1] if isinstance(size, sympy.Expr) else sympy.Dummy()
 
-    def _shapes(self, node: Any) -> list[list[Any]]:
+    def _shapes(self, node: torch.fx.Node) -> list[list[sympy.Expr]]:
         tensors = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
         return [[sympy.sympify(self._sizes.of(size)) for size in tensor.shape] for tensor in tensors]
 
-    def _axes(self, node: Any) -> set[sympy.Symbol]:
+    def _axes(self, node: torch.fx.Node) -> set[sympy.Symbol]:
         return {symbol for shape in self._shapes(node) for size in shape for symbol in size.free_symbols}
 
     def _sums_up(self, node: torch.fx.Node) -> bool:
@@ -78,7 +77,7 @@ class _Offsets:
             return True  # a selection by value, whose size and order depend on the whole call
         return (B in before and B not in after) or (bool(before & {S, T}) and not after & {S, T})
 
-    def _works_along_the_call(self, node: Any, name: str) -> bool:
+    def _works_along_the_call(self, node: torch.fx.Node, name: str) -> bool:
         """Whether one new token's or row's result may come from another's."""
         for shape in self._shapes(node):
             of_call = [size for size in shape if size.free_symbols & {B, S} and T not in size.free_symbols]
@@ -120,8 +119,8 @@ class _Offsets:
             raise _WholeCall
 
 
-def own_code_allows_parts(program: Any, sizes: Sizes) -> Parts:
-    offsets, found = _Offsets(sizes), Parts.ALLOWED
+def own_code_allows_parts(program: torch.export.ExportedProgram, sizes: Sizes) -> Parts:
+    offsets, parts = _Offsets(sizes), Parts.ALLOWED
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     if any(graph.find_nodes(op="call_function", target=target) for graph in graphs for target in _CONTROL_FLOW):
         return Parts.NEVER
@@ -131,5 +130,5 @@ def own_code_allows_parts(program: Any, sizes: Sizes) -> Parts:
                 offsets.follow(node, node.target.__name__.split(".")[0].removesuffix("_"))
             except _WholeCall:
                 return Parts.NEVER
-            found = Parts.IF_CAUSAL if offsets.makes_mask(node) else found
-    return found
+            parts = Parts.IF_CAUSAL if offsets.makes_mask(node) else parts
+    return parts

@@ -1,22 +1,32 @@
-"""Trace each distinct layer once. A layer that provably does what an earlier one did is its twin."""
+"""Trace each distinct layer once. A layer that provably does what an earlier one did is its twin.
+
+A twin's nodes are its template's, translated again with its own input, weights and state. That is right if two things
+hold. The layers' recordings are equal, which `recording` shows to mean that they make the same calls at every size
+within the guards. And each layer is self-contained: it runs once, nothing else uses its inner values or its part of the
+cache, and it writes to nothing outside itself. A layer that fails either test is traced like any other.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from exportkit.cache.walk import leaves, state_of
+from exportkit.compat.torch import Args, Kwargs
 from exportkit.compat.transformers import COUNTERS, returned_cache
 from exportkit.patching.engine import patched
 from exportkit.tasks.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers
-from exportkit.tracing.recording import Recorder, first_tensor
+from exportkit.tracing.recording import Recorder, Recording, first_tensor
 from exportkit.tracing.watched import Watched
+
+_Extras = list[Callable[[], Args]]  # gives what a layer returns beside its result, once its template has run
 
 
 @dataclass(frozen=True)
@@ -25,16 +35,18 @@ class Twin:
     cache_layers: dict[int, int]  # its own, by the template's
 
 
-def _recorded(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, ...]) -> tuple[Recorder, Any]:
+def _recorded(
+    model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...]
+) -> tuple[Recorder, transformers.utils.ModelOutput]:
     recorder = Recorder(decoder_layers(model))
     ids, mask, positions, *states = inputs
-    state = {slot.key: tensor.clone() for slot, tensor in zip(found.spec.slots, states, strict=True)}
-    recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in found.spec.slots}
+    state = {slot.key: tensor.clone() for slot, tensor in zip(probed.spec.slots, states, strict=True)}
+    recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in probed.spec.slots}
 
-    def step() -> Any:
-        cache = found.cache.fill(state, mask.shape[1] - ids.shape[1])
+    def step() -> transformers.utils.ModelOutput:
+        cache = probed.cache.fill(state, mask.shape[1] - ids.shape[1])
         recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
-        seen = found.model_mask(mask, ids.shape[1])
+        seen = probed.model_mask(mask, ids.shape[1])
         return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)
 
     try:
@@ -45,17 +57,17 @@ def _recorded(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, 
             vars(module).update({name: each.value for name, each in vars(module).items() if isinstance(each, Watched)})
 
 
-def find_twins(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor, ...]) -> dict[str, Twin]:
+def find_twins(model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...]) -> dict[str, Twin]:
     """By module name. On these flat inputs, twins left equal recordings, each with its own weights and state."""
-    recorder, output = _recorded(model, found, inputs)
+    recorder, output = _recorded(model, probed, inputs)
     present = state_of(returned_cache(output))
 
     calls = Counter(recording.name for recording in recorder.recordings)
     readers = Counter(layer for recording in recorder.recordings for layer in recording.cache_layers)
-    templates: list[Any] = []
+    templates: list[Recording] = []
     twins = {}
     for recording in recorder.recordings:
-        own = [slot for slot in found.spec.slots if slot.layer in recording.cache_layers]
+        own = [slot for slot in probed.spec.slots if slot.layer in recording.cache_layers]
         written = [recording.labels.get(id(present[slot.key])) for slot in own]
         all_written = sum(id(tensor) in recording.labels for tensor in present.values())
         private = all(readers[layer] == 1 for layer in recording.cache_layers) and len(recording.cache_layers) <= 1
@@ -74,7 +86,7 @@ def find_twins(model: torch.nn.Module, found: Probe, inputs: tuple[torch.Tensor,
 class _StandIn(torch.nn.Module):
     """Takes a twin's place in the trace, and hides its weights from it."""
 
-    def __init__(self, layer: torch.nn.Module, name: str, extras: list[Any]) -> None:
+    def __init__(self, layer: torch.nn.Module, name: str, extras: _Extras) -> None:
         super().__init__()
         self._facts = (layer, name, extras)
 
@@ -83,21 +95,21 @@ class _StandIn(torch.nn.Module):
             return super().__getattr__(name)
         return getattr(self._facts[0], name)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         _, name, extras = self._facts
         hidden = markers.mark(first_tensor(args, kwargs), markers.LAYER_TWIN, name)
         return (hidden, *extras[0]()) if extras else hidden
 
 
-def _mark_template(name: str, layer: torch.nn.Module, hooks: ExitStack) -> list[Any]:
+def _mark_template(name: str, layer: torch.nn.Module, hooks: ExitStack) -> _Extras:
     """Mark where a layer's trace starts and ends. The list receives what the layer returns beside its result."""
-    extras: list[Any] = []
+    extras: _Extras = []
 
-    def start(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def start(_: object, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         hidden = markers.mark(first_tensor(args, kwargs), markers.LAYER_START, name)
         return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
-    def end(_: Any, args: Any, output: Any) -> Any:
+    def end(_: object, args: Args, output: torch.Tensor | Args) -> object:
         if not isinstance(output, tuple):
             return markers.mark(output, markers.LAYER_END, name)
         extras[:] = [lambda: output[1:]]

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 # Takes the operation's name, its operands and its plain result, and returns the result to go on with.
-Observer = Callable[[str, tuple[Any, ...], Any], Any]
+Observer = Callable[[str, tuple[object, ...], object], object]
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
 _OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs")
-_ROUNDINGS: dict[str, Callable[..., Any]] = {
+_ROUNDINGS: dict[str, Callable[..., object]] = {
     "floor": math.floor,
     "ceil": math.ceil,
     "trunc": math.trunc,
     "round": round,
 }
-_CONVERSIONS: dict[str, Callable[..., Any]] = {
+_CONVERSIONS: dict[str, Callable[..., object]] = {
     "bool": bool,
     "int": int,
     "float": float,
@@ -62,8 +62,10 @@ def plain(value: Any) -> Any:
     return {key: plain(each) for key, each in value.items()} if type(value) is dict else value
 
 
-def _method(name: str, compute: Callable[..., Any], *, reflected: bool = False, converts: bool = False) -> Any:
-    def method(self: Watched, *others: Any) -> Any:
+def _method(
+    name: str, compute: Callable[..., object], *, reflected: bool = False, converts: bool = False
+) -> Callable[..., object]:
+    def method(self: Watched, *others: object) -> object:
         if not all(isinstance(other, Watched | int | float) for other in others):
             return NotImplemented
         operands = (*others, self) if reflected else (self, *others)

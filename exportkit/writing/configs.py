@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from exportkit.compat.transformers import PRIVATE_SETTINGS
 from exportkit.contract.manifest import Manifest
@@ -22,13 +21,13 @@ _TOKENIZER_FILES = (
 _UNLIMITED_CONTEXT = 4096  # for a config that names no length: genai needs one, and allocates it
 
 
-def _public(data: Any) -> Any:
+def _public(data: object) -> object:
     if isinstance(data, dict):
         return {key: _public(value) for key, value in data.items() if key not in PRIVATE_SETTINGS}
     return data
 
 
-def _write_json(path: Path, data: dict[str, Any]) -> None:
+def _write_json(path: Path, data: dict[str, object]) -> None:
     path.write_bytes(json.dumps(_public(data), indent=2, ensure_ascii=False).encode() + b"\n")
 
 
@@ -47,7 +46,8 @@ def write_tokenizer(source: Source, folder: Path) -> None:
                     shutil.copyfile(origin / name, folder / name)
     else:
         with plain_json(origin) as plain:  # saving copies from the files that were loaded
-            load_tokenizer(plain, source.trust_remote_code).save_pretrained(folder)
+            if (tokenizer := load_tokenizer(plain, source.trust_remote_code)) is not None:
+                tokenizer.save_pretrained(folder)
     data = read_json(settings)
     if (folder / "chat_template.jinja").is_file():  # transformers.js reads the template only from here
         data["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8")
@@ -83,7 +83,7 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None
         stops = tokens["eos_token_id"]
         tokens["pad_token_id"] = next(iter(stops), None) if isinstance(stops, list) else stops
     sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-    decoder: dict[str, Any] = {
+    decoder: dict[str, object] = {
         "filename": DECODER.file("onnx"),
         "session_options": {"provider_options": []},
         "hidden_size": spec.embedding_size,

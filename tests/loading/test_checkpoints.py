@@ -54,7 +54,7 @@ def test_every_matrix_of_the_tests_own_checkpoint_streams(checkpoint):
 def test_streaming_writes_what_the_whole_model_gives(options, tmp_path, monkeypatch):
     model = tiny_model("llama", num_hidden_layers=1)
     model.save_pretrained(tmp_path / "source")
-    monkeypatch.setattr(CheckpointSource, "whole", lambda _: pytest.fail("the checkpoint was loaded whole"))
+    monkeypatch.setattr(CheckpointSource, "merged", lambda _: pytest.fail("the checkpoint was loaded whole"))
     streamed, whole = (
         exportkit.export(source, tmp_path / name, check=False, **options).path / "onnx" / "model.onnx_data"
         for name, source in (("streamed", tmp_path / "source"), ("whole", model))

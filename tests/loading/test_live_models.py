@@ -29,7 +29,7 @@ def adapted():
 
 def assert_copied(given, model):
     source = open_source(given)
-    for copy in (source.eager(), source.whole()):
+    for copy in (source.eager(), source.merged()):
         assert_close(copy(IDS).logits, model(IDS).logits)
 
 

@@ -160,12 +160,12 @@ def test_fp16_keeps_a_bias_beside_sinks_in_fp32(slope, out):
 @pytest.mark.parametrize("thorough", [False, True])
 def test_a_threshold_out_of_reach_is_not_run(thorough, monkeypatch):
     spec = probe(tiny_model("mistral", sliding_window=262_144, max_position_embeddings=131_072)).spec
-    reasons = {each.excuse for each in planned(spec, thorough=thorough, only=("sliding-*",)).values()}
+    reasons = {each.why_not_run for each in planned(spec, thorough=thorough, only=("sliding-*",)).values()}
     assert reasons == {"it lies at 262,144 tokens, beyond the model's 131,072 positions"}
     monkeypatch.setattr(reach, "available_memory", lambda: 10**9 if thorough else 10**8)
     found = planned(replace(spec, context_length=None), thorough=thorough)
-    assert "262,144 tokens needs about" in found["sliding-window"].excuse
-    assert not found["far"].excuse
+    assert "262,144 tokens needs about" in found["sliding-window"].why_not_run
+    assert not found["far"].why_not_run
 
 
 def test_scenarios_stay_within_what_the_graph_takes(windowed):
@@ -176,14 +176,14 @@ def test_scenarios_stay_within_what_the_graph_takes(windowed):
     found = planned(Guarded(**vars(probe(windowed[0]).spec)))
     assert [found[name].steps[-1].feed.mask.shape for name in ("far", "left-pad-far")] == [(1, 1000), (2, 500)]
     assert "sliding-window" not in found
-    assert found["reorder"].excuse.endswith("Too many.")
+    assert found["reorder"].why_not_run.endswith("Too many.")
 
 
 def test_a_reference_without_a_cache_gets_a_prefill_only_where_that_is_cheap(windowed):
     spec = probe(windowed[0]).spec
     far = planned(spec)["far"]
     assert without_tiling(far, spec).steps[0].feed.tokens.shape[1] > 2000
-    assert "--thorough" in without_tiling(far, replace(spec, embedding_size=4096)).excuse
+    assert "--thorough" in without_tiling(far, replace(spec, embedding_size=4096)).why_not_run
 
 
 @pytest.mark.slow

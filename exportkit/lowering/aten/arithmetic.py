@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from exportkit.lowering.aten.promotion import is_one_number, promoted
 from exportkit.lowering.aten.table import OPERATORS, Result, translates
-from exportkit.lowering.emitter import BOOL, DOUBLE, INT64, Emitter, Value
+from exportkit.lowering.emitter import BOOL, DOUBLE, INT64, Emitter, Operand, Value
 
 _UNARY = ("Abs", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Sign", "Sin", "Sqrt", "Tanh")
 _BINARY = {"maximum": "Max", "minimum": "Min", "max.other": "Max", "min.other": "Min"}
@@ -21,7 +20,7 @@ def _elementwise(op_type: str, arity: int) -> Callable[..., Value]:
 
 
 def _comparison(op_type: str) -> Callable[..., Value]:
-    def compare(g: Emitter, out: Result, left: Any, right: Any) -> Value:
+    def compare(g: Emitter, out: Result, left: Operand, right: Operand) -> Value:
         dtype = promoted(g, left, right)
         return g.math(op_type, left, right, dtype=INT64 if dtype == BOOL else dtype, result=BOOL)
 
@@ -29,7 +28,7 @@ def _comparison(op_type: str) -> Callable[..., Value]:
 
 
 def _bitwise(op_type: str) -> Callable[..., Value]:
-    return lambda g, out, *args: g.math("Bitwise" * (out.dtype != BOOL) + op_type, *args, dtype=out.dtype)
+    return lambda g, out, *args: g.math(op_type if out.dtype == BOOL else f"Bitwise{op_type}", *args, dtype=out.dtype)
 
 
 def _logical(op_type: str) -> Callable[..., Value]:
@@ -55,36 +54,36 @@ for _name in ("floor", "ceil"):
     translates(_name)(_rounding(_name.title()))
 
 
-def _scaled(g: Emitter, out: Result, x: Any, factor: Any) -> Any:
+def _scaled(g: Emitter, out: Result, x: Operand, factor: Operand) -> Operand:
     return x if factor == 1 else g.math("Mul", x, factor, dtype=out.dtype)
 
 
 @translates("add", promotes=True)
-def _add(g: Emitter, out: Result, x: Value, y: Any, alpha: Any = 1) -> Value:
+def _add(g: Emitter, out: Result, x: Value, y: Operand, alpha: Operand = 1) -> Value:
     if isinstance(y, int | float) and y == 0:
         return x
     return g.math("Or" if out.dtype == BOOL else "Add", x, _scaled(g, out, y, alpha), dtype=out.dtype)
 
 
 @translates("sub", promotes=True)
-def _sub(g: Emitter, out: Result, x: Value, y: Any, alpha: Any = 1) -> Value:
+def _sub(g: Emitter, out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     return g.math("Sub", x, _scaled(g, out, y, alpha), dtype=out.dtype)
 
 
 @translates("rsub", promotes=True)
-def _rsub(g: Emitter, out: Result, x: Value, y: Any, alpha: Any = 1) -> Value:
+def _rsub(g: Emitter, out: Result, x: Value, y: Operand, alpha: Operand = 1) -> Value:
     return _sub(g, out, y, x, alpha)
 
 
 @translates("mul", "multiply", promotes=True)
-def _mul(g: Emitter, out: Result, x: Value, y: Any) -> Value:
+def _mul(g: Emitter, out: Result, x: Value, y: Operand) -> Value:
     if isinstance(y, int | float) and y == 1:
         return x
     return g.math("And" if out.dtype == BOOL else "Mul", x, y, dtype=out.dtype)
 
 
 @translates("div", "true_divide", promotes=True)
-def _div(g: Emitter, out: Result, x: Value, y: Any, rounding: str | None = None) -> Value:
+def _div(g: Emitter, out: Result, x: Value, y: Operand, rounding: str | None = None) -> Value:
     if rounding == "floor":
         return g.floor_divide(x, y, out.dtype)
     quotient = g.math("Div", x, y, dtype=out.dtype)
@@ -96,17 +95,17 @@ def _div(g: Emitter, out: Result, x: Value, y: Any, rounding: str | None = None)
 
 
 @translates("floor_divide", promotes=True)
-def _floor_divide(g: Emitter, out: Result, x: Value, y: Any) -> Value:
+def _floor_divide(g: Emitter, out: Result, x: Value, y: Operand) -> Value:
     return g.floor_divide(x, y, out.dtype)
 
 
 @translates("remainder", promotes=True)
-def _remainder(g: Emitter, out: Result, x: Any, y: Any) -> Value:
+def _remainder(g: Emitter, out: Result, x: Operand, y: Operand) -> Value:
     return g.remainder(x, y, out.dtype)
 
 
 @translates("pow", promotes=True)
-def _pow(g: Emitter, out: Result, x: Any, y: Any) -> Value:
+def _pow(g: Emitter, out: Result, x: Operand, y: Operand) -> Value:
     if out.dtype.is_floating_point():
         return g.math("Pow", x, y, dtype=out.dtype)
     # onnxruntime's Pow of integers goes through double, which loses the low bits and doesn't wrap around
@@ -126,7 +125,7 @@ def _pow(g: Emitter, out: Result, x: Any, y: Any) -> Value:
 
 
 @translates("ne", promotes=True)
-def _ne(g: Emitter, out: Result, x: Value, y: Any) -> Value:
+def _ne(g: Emitter, out: Result, x: Value, y: Operand) -> Value:
     return g.math("Not", OPERATORS["eq"](g, out, x, y))
 
 
@@ -176,17 +175,17 @@ def _square(g: Emitter, out: Result, x: Value) -> Value:
 
 
 @translates("clamp", "clip", promotes=True)
-def _clamp(g: Emitter, out: Result, x: Value, low: Any, high: Any) -> Value:
+def _clamp(g: Emitter, out: Result, x: Value, low: Operand, high: Operand) -> Value:
     for op_type, bound in (("Max", low), ("Min", high)):
         x = x if bound is None else g.math(op_type, x, bound, dtype=out.dtype)
     return x
 
 
 @translates("where.self", "where.ScalarOther", "where.ScalarSelf", "where.Scalar")
-def _where(g: Emitter, out: Result, condition: Value, x: Any, y: Any) -> Value:
+def _where(g: Emitter, out: Result, condition: Value, x: Operand, y: Operand) -> Value:
     return g.where(condition, x, y, out.dtype)
 
 
 @translates("masked_fill")
-def _masked_fill(g: Emitter, out: Result, x: Value, mask: Value, fill: Any) -> Value:
+def _masked_fill(g: Emitter, out: Result, x: Value, mask: Value, fill: Operand) -> Value:
     return g.where(mask, fill, x, out.dtype)

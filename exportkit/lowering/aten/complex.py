@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from exportkit.lowering.aten.table import OPERATORS, Result, Translation, as_result
-from exportkit.lowering.emitter import BOOL, DOUBLE, Emitter, Value, dims
+from exportkit.lowering.emitter import BOOL, DOUBLE, Emitter, Operand, Value, dims
 
 COMPLEX_OPERATORS: dict[str, Callable[..., Any]] = {}
 
@@ -27,7 +27,7 @@ def _translates(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-def _columns(g: Emitter, x: Any, dtype: ir.DataType) -> list[Value]:
+def _columns(g: Emitter, x: Complex | Operand | complex, dtype: ir.DataType) -> list[Value]:
     """The real and the imaginary part of a tensor or a number, each with a last axis of 1."""
     if isinstance(x, Complex):
         return [g.slice(g.cast(x.pairs, dtype), -1, index, 1) for index in (0, 1)]
@@ -38,7 +38,7 @@ def _columns(g: Emitter, x: Any, dtype: ir.DataType) -> list[Value]:
     return [g.reshape(real, shape), g.expand(g.const(0, dtype), shape)]
 
 
-def _parts(g: Emitter, x: Any, dtype: ir.DataType) -> list[Value]:
+def _parts(g: Emitter, x: Complex | Operand | complex, dtype: ir.DataType) -> list[Value]:
     return [g.reshape(column, dims(column)[:-1]) for column in _columns(g, x, dtype)]
 
 
@@ -59,7 +59,7 @@ def _part_by_part(name: str, operands: int = 1) -> Callable[..., Any]:
         if not all(each.is_complex for each in outs) or any(isinstance(each, complex) for each in args[operands:]):
             return None
 
-        def part(x: Any, index: int) -> Any:
+        def part(x: Complex | Operand | complex, index: int) -> Any:
             return [part(each, index) for each in x] if isinstance(x, list) else _parts(g, x, outs[0].dtype)[index]
 
         reals, halves = [_real_result(each) for each in outs], []
@@ -83,7 +83,7 @@ COMPLEX_OPERATORS |= {name: _part_by_part(name, operands=2) for name in ("add", 
 
 
 @_translates("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as", "resolve_conj")
-def _converted(g: Emitter, out: Result, x: Any, *_: Any) -> Value:
+def _converted(g: Emitter, out: Result, x: Complex | Value, *_: object) -> Value:
     if not isinstance(x, Complex):
         return _paired(g, out, *_parts(g, x, out.dtype)) if out.is_complex else x
     if out.is_complex:
@@ -100,12 +100,12 @@ _translates("complex")(_paired)
 
 
 @_translates("view.default", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-def _reshape(g: Emitter, out: Result, x: Complex, *_: Any) -> Value:
+def _reshape(g: Emitter, out: Result, x: Complex, *_: object) -> Value:
     return g.reshape(x.pairs, out.dims)
 
 
 @_translates("expand", "broadcast_to")
-def _expand(g: Emitter, out: Result, x: Complex, *_: Any) -> Value:
+def _expand(g: Emitter, out: Result, x: Complex, *_: object) -> Value:
     return g.expand(x.pairs, out.dims)
 
 
@@ -133,7 +133,7 @@ def _product(g: Emitter, left: list[Value], right: list[Value]) -> Value:
 
 
 @_translates("mul", "multiply")
-def _mul(g: Emitter, out: Result, x: Any, y: Any) -> Value:
+def _mul(g: Emitter, out: Result, x: Complex | Operand | complex, y: Complex | Operand | complex) -> Value:
     if isinstance(x, Complex) and isinstance(y, int | float):
         return OPERATORS["mul"](g, out, x.pairs, y)
     return _product(g, _columns(g, x, out.dtype), _columns(g, y, out.dtype))
@@ -145,7 +145,7 @@ def _squared_size(g: Emitter, real: Value, imaginary: Value) -> Value:
 
 
 @_translates("div", "true_divide")
-def _div(g: Emitter, out: Result, x: Any, y: Any, *_: Any) -> Value:
+def _div(g: Emitter, out: Result, x: Complex | Operand | complex, y: Complex | Operand | complex, *_: object) -> Value:
     real, imaginary = _columns(g, y, DOUBLE)
     product = _product(g, _columns(g, x, DOUBLE), [real, g.math("Neg", imaginary)])
     return g.math("Div", product, _squared_size(g, real, imaginary))

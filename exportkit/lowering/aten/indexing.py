@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from exportkit.lowering.aten.promotion import promoted
 from exportkit.lowering.aten.table import Result, along_an_axis, translates
-from exportkit.lowering.emitter import BOOL, INT64, RESHAPES, Emitter, Value, broadcast, dims, made_by, typed
+from exportkit.lowering.emitter import BOOL, INT64, RESHAPES, Emitter, Operand, Value, broadcast, dims, made_by, typed
+from exportkit.tracing.sizes import Size
 
 
 @translates("embedding")
-def _embedding(g: Emitter, out: Result, table: Value, ids: Value, *_: Any) -> Value:
+def _embedding(g: Emitter, out: Result, table: Value, ids: Value, *_: object) -> Value:
     return g.op("Gather", table, ids, axis=0)
 
 
@@ -25,7 +26,7 @@ def _index_select(g: Emitter, out: Result, x: Value, axis: int, index: Value) ->
 
 @translates("gather")
 @along_an_axis
-def _gather(g: Emitter, out: Result, x: Value, axis: int, index: Value, *_: Any) -> Value:
+def _gather(g: Emitter, out: Result, x: Value, axis: int, index: Value, *_: object) -> Value:
     if not dims(index):
         return g.op("Gather", x, index, axis=0)
     return g.op("GatherElements", x, index, axis=axis)
@@ -60,7 +61,9 @@ def _index(g: Emitter, out: Result, x: Value, indices: list[Value | None]) -> Va
 
 @translates("scatter.src", "scatter.value")
 @along_an_axis
-def _scatter(g: Emitter, out: Result, x: Value, axis: int, index: Value, source: Any, how: str | None = None) -> Value:
+def _scatter(
+    g: Emitter, out: Result, x: Value, axis: int, index: Value, source: Operand, how: str | None = None
+) -> Value:
     if 0 in dims(index):
         return x
     index, source = g.reshape(index, dims(index) or (1,)), g.cast(source, out.dtype)
@@ -76,7 +79,7 @@ def _scatter_add(g: Emitter, out: Result, x: Value, axis: int, index: Value, sou
 
 @translates("index_add")
 @along_an_axis
-def _index_add(g: Emitter, out: Result, x: Value, axis: int, index: Value, source: Value, alpha: Any) -> Value:
+def _index_add(g: Emitter, out: Result, x: Value, axis: int, index: Value, source: Value, alpha: Operand) -> Value:
     shape = [1] * len(out.dims)
     shape[axis] = math.prod(dims(index))
     places = g.expand(g.reshape(index, shape), dims(source) or shape)
@@ -84,11 +87,11 @@ def _index_add(g: Emitter, out: Result, x: Value, axis: int, index: Value, sourc
 
 
 @translates("one_hot")
-def _one_hot(g: Emitter, out: Result, x: Value, classes: Any) -> Value | None:
+def _one_hot(g: Emitter, out: Result, x: Value, classes: Size) -> Value | None:
     return None if classes == -1 else g.math("Equal", g.reshape(x, (*dims(x), 1)), g.arange(classes), result=BOOL)
 
 
-def top_k(g: Emitter, x: Value, count: Any, axis: int, largest: bool) -> tuple[Value, Value]:
+def top_k(g: Emitter, x: Value, count: Size, axis: int, largest: bool) -> tuple[Value, Value]:
     """Sorted values and their indices. Equal values keep their order."""
     shape = list(dims(x))
     shape[axis] = count
@@ -99,13 +102,15 @@ def top_k(g: Emitter, x: Value, count: Any, axis: int, largest: bool) -> tuple[V
 
 @translates("topk")
 @along_an_axis
-def _topk(g: Emitter, out: list[Result], x: Value, count: Any, axis: int, largest: bool, *_: Any) -> Any:
+def _topk(
+    g: Emitter, out: list[Result], x: Value, count: Size, axis: int, largest: bool, *_: object
+) -> tuple[Value, Value]:
     return top_k(g, x, count, axis, largest)
 
 
 @translates("sort.default")
 @along_an_axis
-def _sort(g: Emitter, out: list[Result], x: Value, axis: int, descending: bool) -> Any:
+def _sort(g: Emitter, out: list[Result], x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
     return top_k(g, x, dims(x)[axis], axis, descending)
 
 
@@ -117,8 +122,8 @@ translates("argsort.default")(
 
 @translates("searchsorted.Tensor")
 def _searchsorted(
-    g: Emitter, out: Result, ordered: Value, x: Value, _: Any, right: bool, side: Any, sorter: Any
-) -> Any:
+    g: Emitter, out: Result, ordered: Value, x: Value, _: object, right: bool, side: str | None, sorter: Value | None
+) -> Value:
     """A binary search, unrolled for any length below 2**31."""
     if sorter is not None:
         ordered = g.op("GatherElements", ordered, sorter, axis=-1, shape=dims(ordered))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from exportkit.lowering.aten.table import Result, along_an_axis, translates
-from exportkit.lowering.emitter import BOOL, DOUBLE, END, INT64, Emitter, Value, dims
+from exportkit.lowering.emitter import BOOL, DOUBLE, END, INT64, Emitter, Operand, Value, dims
+from exportkit.tracing.sizes import Size
 
 
 @translates("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as")
-def _same(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+def _same(g: Emitter, out: Result, x: Value, *_: object) -> Value:
     return x  # the caller casts every result to its traced type
 
 
@@ -21,12 +21,12 @@ def _dropout(g: Emitter, out: Result, x: Value, share: float, training: bool) ->
 
 @translates("view.default", "_unsafe_view", "reshape", "reshape_as", "view_as", "flatten", "unflatten")
 @translates("squeeze", "unsqueeze", "atleast_2d.default")
-def _reshape(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+def _reshape(g: Emitter, out: Result, x: Value, *_: object) -> Value:
     return g.reshape(x, out.dims)
 
 
 @translates("expand", "expand_as", "broadcast_to")
-def _expand(g: Emitter, out: Result, x: Value, *_: Any) -> Value:
+def _expand(g: Emitter, out: Result, x: Value, *_: object) -> Value:
     return g.expand(x, out.dims)
 
 
@@ -41,13 +41,13 @@ def _t(g: Emitter, out: Result, x: Value) -> Value:
 
 
 @translates("permute", "numpy_T")
-def _permute(g: Emitter, out: Result, x: Value, order: Any = None) -> Value:
+def _permute(g: Emitter, out: Result, x: Value, order: list[int] | None = None) -> Value:
     rank = len(out.dims)
     return g.transpose(x, range(rank)[::-1] if order is None else [axis % rank for axis in order])
 
 
 @translates("slice")
-def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
     start, end = start or 0, END if end is None else end
     if isinstance(start, int) and start >= 0 and isinstance(out.dims[axis], int) and isinstance(dims(x)[axis], int):
         return g.slice(x, axis, start, out.dims[axis], step)
@@ -57,7 +57,7 @@ def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Any, end: Any, s
 
 
 @translates("narrow")
-def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Any, length: Any) -> Value:
+def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Size, length: Size) -> Value:
     if isinstance(start, int):
         return g.slice(x, axis, start + dims(x)[axis] if start < 0 else start, length)
     first = g.reshape(g.cast(start, INT64), (1,))
@@ -66,21 +66,21 @@ def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Any, length: An
 
 
 @translates("select")
-def _select(g: Emitter, out: Result, x: Value, axis: int, index: Any) -> Value:
+def _select(g: Emitter, out: Result, x: Value, axis: int, index: Operand) -> Value:
     if dims(x)[axis] == 1:
         return g.reshape(x, out.dims)
     return g.op("Gather", x, g.cast(index, INT64), axis=axis)
 
 
 @translates("split", "split_with_sizes", "chunk", "tensor_split.sections")
-def _split(g: Emitter, out: list[Result], x: Value, _: Any, axis: int) -> list[Value]:
+def _split(g: Emitter, out: list[Result], x: Value, _: object, axis: int) -> list[Value]:
     lengths = [part.dims[axis] for part in out]
     starts = itertools.accumulate(lengths, initial=0)
     return [g.slice(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @translates("tensor_split.indices")
-def _split_at(g: Emitter, out: list[Result], x: Value, places: list[Any], axis: int) -> list[Value]:
+def _split_at(g: Emitter, out: list[Result], x: Value, places: list[Size], axis: int) -> list[Value]:
     """The places may go back or past the end, so the parts may overlap."""
     bounds = itertools.pairwise([None, *places, None])
     return [_slice(g, part, x, axis, start, end, 1) for part, (start, end) in zip(out, bounds, strict=True)]
@@ -104,25 +104,25 @@ def _stack(g: Emitter, out: Result, parts: list[Value], axis: int) -> Value:
 
 
 @translates("repeat")
-def _repeat(g: Emitter, out: Result, x: Value, counts: list[Any]) -> Value:
+def _repeat(g: Emitter, out: Result, x: Value, counts: list[Size]) -> Value:
     padded = g.reshape(x, (1,) * (len(counts) - len(dims(x))) + dims(x))
     return g.op("Tile", padded, g.sizes(counts)) if counts else x
 
 
 @translates("repeat_interleave.self_int")
-def _repeat_interleave(g: Emitter, out: Result, x: Value, count: Any, axis: int | None, *_: Any) -> Value:
+def _repeat_interleave(g: Emitter, out: Result, x: Value, count: Size, axis: int | None, *_: object) -> Value:
     split = len(dims(x)) if axis is None else axis % len(dims(x)) + 1
     before, after = dims(x)[:split], dims(x)[split:]
     return g.reshape(g.expand(g.reshape(x, (*before, 1, *after)), (*before, count, *after)), out.dims)
 
 
 @translates("pad")
-def _pad(g: Emitter, out: Result, x: Value, amounts: list[Any], mode: str, fill: Any) -> Value | None:
+def _pad(g: Emitter, out: Result, x: Value, amounts: list[Size], mode: str, fill: Operand) -> Value | None:
     return _constant_pad(g, out, x, amounts, fill or 0) if mode == "constant" else None
 
 
 @translates("constant_pad_nd")
-def _constant_pad(g: Emitter, out: Result, x: Value, amounts: list[Any], fill: Any) -> Value:
+def _constant_pad(g: Emitter, out: Result, x: Value, amounts: list[Size], fill: Operand) -> Value:
     if 0 in dims(x):
         return _filled(g, out, fill)
     if not amounts:
@@ -140,17 +140,17 @@ def _flip(g: Emitter, out: Result, x: Value, axes: list[int]) -> Value:
 
 
 @translates("tril")
-def _tril(g: Emitter, out: Result, x: Value, diagonal: Any, upper: int = 0) -> Value:
+def _tril(g: Emitter, out: Result, x: Value, diagonal: Operand, upper: int = 0) -> Value:
     return g.op("Trilu", g.cast(x, INT64) if out.dtype == BOOL else x, g.cast(diagonal, INT64), upper=upper)
 
 
 @translates("triu")
-def _triu(g: Emitter, out: Result, x: Value, diagonal: Any) -> Value:
+def _triu(g: Emitter, out: Result, x: Value, diagonal: Operand) -> Value:
     return _tril(g, out, x, diagonal, upper=1)
 
 
 @translates("scalar_tensor")
-def _filled(g: Emitter, out: Result, fill: Any, *_: Any) -> Value:
+def _filled(g: Emitter, out: Result, fill: Operand, *_: object) -> Value:
     return g.expand(g.cast(fill, out.dtype), out.dims)
 
 
@@ -164,12 +164,12 @@ translates("arange.default")(lambda g, out, *_: g.arange(out.dims[0]))
 
 
 @translates("arange.start")
-def _arange_from(g: Emitter, out: Result, start: Any, *_: Any) -> Value:
+def _arange_from(g: Emitter, out: Result, start: Size, *_: object) -> Value:
     return _arange_by(g, out, start, None, 1)
 
 
 @translates("arange.start_step")
-def _arange_by(g: Emitter, out: Result, start: Any, end: Any, step: Any, *_: Any) -> Value:
+def _arange_by(g: Emitter, out: Result, start: Size, end: Size, step: Size, *_: object) -> Value:
     has_fractions = out.dtype.is_floating_point() and DOUBLE in (g.size(start).dtype, g.size(step).dtype)
     return g.math(
         "Add", g.math("Mul", g.arange(out.dims[0]), step, dtype=DOUBLE if has_fractions else out.dtype), start
@@ -177,7 +177,9 @@ def _arange_by(g: Emitter, out: Result, start: Any, end: Any, step: Any, *_: Any
 
 
 @translates("slice_scatter")
-def _slice_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, start: Any, end: Any, step: int) -> Value:
+def _slice_scatter(
+    g: Emitter, out: Result, x: Value, part: Value, axis: int, start: Size, end: Size, step: int
+) -> Value:
     part = g.cast(part, out.dtype)
     if dims(part) == out.dims:
         return part
@@ -191,7 +193,7 @@ def _slice_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, st
 
 
 @translates("select_scatter")
-def _select_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, index: Any) -> Value:
+def _select_scatter(g: Emitter, out: Result, x: Value, part: Value, axis: int, index: Operand) -> Value:
     shape = list(out.dims)
     shape[axis] = 1
     places = g.expand(g.cast(index, INT64), shape)

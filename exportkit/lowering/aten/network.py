@@ -10,20 +10,33 @@ import numpy as np
 import sympy
 
 from exportkit.lowering.aten.table import OPERATORS, Result, along_an_axis, translates
-from exportkit.lowering.emitter import BOOL, DOUBLE, FLOAT, OURS, Emitter, Value, broadcast, dims, made_by, typed
+from exportkit.lowering.emitter import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    OURS,
+    Emitter,
+    Operand,
+    Value,
+    broadcast,
+    dims,
+    made_by,
+    typed,
+)
 from exportkit.lowering.nodes import LINEAR_SCAN, Linear
 from exportkit.lowering.tensors import is_weight
+from exportkit.tracing.sizes import Size
 
 
 @translates("matmul", "mm", "bmm")
-def matmul(g: Emitter, out: Any, x: Value, y: Value) -> Value:
+def matmul(g: Emitter, out: Result | None, x: Value, y: Value) -> Value:
     """A product with a weight matrix stays a `Linear` node until its storage is chosen."""
     left, right = dims(x), dims(y)
     shape = out.dims if out else (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-1])
     if left[-1] == 0:
         return g.expand(g.const(0, x.dtype or FLOAT), shape)
     if x.dtype == DOUBLE:  # onnxruntime 1.18 would fuse a MatMul into a kernel that it has only for fp32
-        rows, columns = "i" * (len(left) > 1), "j" * (len(right) > 1)
+        rows, columns = "i" if len(left) > 1 else "", "j" if len(right) > 1 else ""
         equation = f"...{rows}k,...k{columns}->...{rows}{columns}"
         return typed(_einsum(g, Result(shape, DOUBLE), equation, [x, y]), DOUBLE, shape)
     swapped = made_by(y, "Transpose")
@@ -52,13 +65,13 @@ def _biased(g: Emitter, product: Value, bias: Value | None) -> Value:
 
 
 @translates("addmm", "baddbmm")
-def _addmm(g: Emitter, out: Result, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
+def _addmm(g: Emitter, out: Result, bias: Value, x: Value, y: Value, beta: Operand, alpha: Operand) -> Value:
     product = OPERATORS["mul"](g, out, matmul(g, out, x, y), alpha)
     return _biased(g, product, OPERATORS["mul"](g, out, bias, beta) if beta else None)
 
 
 @translates("einsum")
-def _einsum(g: Emitter, out: Result, equation: str, operands: list[Value], *_: Any) -> Value:
+def _einsum(g: Emitter, out: Result, equation: str, operands: list[Value], *_: object) -> Value:
     if any(0 in dims(each) for each in operands):
         return g.expand(g.const(0, out.dtype), out.dims)
     spelled = _spelled_out(equation.replace(" ", ""), [len(dims(each)) for each in operands])
@@ -83,7 +96,7 @@ def _outer(g: Emitter, out: Result, x: Value, y: Value) -> Value:
 
 
 @translates("conv1d.default")
-def _conv1d(g: Emitter, out: Result, x: Value, weight: Value, bias: Any, *settings: Any) -> Value:
+def _conv1d(g: Emitter, out: Result, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     strides, padding, dilations, groups = settings
     batch, shape = (g.reshape(x, (1, *dims(x))), (1, *out.dims)) if len(dims(x)) == 2 else (x, out.dims)
     attributes = {"strides": strides, "pads": padding * 2, "dilations": dilations, "group": groups}
@@ -92,13 +105,13 @@ def _conv1d(g: Emitter, out: Result, x: Value, weight: Value, bias: Any, *settin
 
 @translates("softmax", "_softmax")
 @along_an_axis
-def _softmax(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value:
+def _softmax(g: Emitter, out: Result, x: Value, axis: int, *_: object) -> Value:
     return g.math("Softmax", x, dtype=out.dtype, axis=axis % len(out.dims))
 
 
 @translates("log_softmax")
 @along_an_axis
-def _log_softmax(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value:
+def _log_softmax(g: Emitter, out: Result, x: Value, axis: int, *_: object) -> Value:
     return g.math("LogSoftmax", x, dtype=out.dtype, axis=axis)
 
 
@@ -135,19 +148,28 @@ def _log_sigmoid(g: Emitter, out: Result, x: Value) -> Value:
     return g.math("Neg", _log_of_one_plus_exp(g, out, g.math("Neg", x)))
 
 
-def _ones(g: Emitter, out: Result, shape: list[Any]) -> Value:
+def _ones(g: Emitter, out: Result, shape: list[Size]) -> Value:
     is_fixed = all(isinstance(size, int) for size in shape)
     return g.const(np.ones(shape), out.dtype) if is_fixed else g.expand(g.const(1, out.dtype), shape)
 
 
 @translates("layer_norm")
-def _layer_norm(g: Emitter, out: Result, x: Value, shape: Any, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+def _layer_norm(
+    g: Emitter,
+    out: Result,
+    x: Value,
+    shape: list[Size],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *_: object,
+) -> Value:
     weight = _ones(g, out, shape) if weight is None else weight
     return g.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=eps)
 
 
 @translates("rms_norm")
-def _rms_norm(g: Emitter, out: Result, x: Value, shape: Any, weight: Any, eps: float | None) -> Value:
+def _rms_norm(g: Emitter, out: Result, x: Value, shape: list[Size], weight: Value | None, eps: float | None) -> Value:
     kept = Result((*out.dims[: -len(shape)], *[1] * len(shape)), out.dtype)
     mean = OPERATORS["mean"](g, kept, g.math("Mul", x, x), list(range(-len(shape), 0)))
     padded = g.math("Add", mean, float(np.finfo(out.dtype.numpy()).eps) if eps is None else eps)
@@ -156,7 +178,9 @@ def _rms_norm(g: Emitter, out: Result, x: Value, shape: Any, weight: Any, eps: f
 
 
 @translates("scaled_dot_product_attention")
-def _attention(g: Emitter, out: Result, query: Value, key: Value, value: Value, mask: Any, *settings: Any) -> Any:
+def _attention(
+    g: Emitter, out: Result, query: Value, key: Value, value: Value, mask: Value | None, *settings: Any
+) -> Value | None:
     dropout, is_causal, scale, grouped = settings
     if dropout:
         return None

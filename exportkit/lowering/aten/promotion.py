@@ -22,7 +22,7 @@ _KEEP_A_SCALAR = ("mul", "multiply", "div", "true_divide", "floor_divide")  # in
 _NUMBERS: dict[ir.DataType | None, float] = {BOOL: True, INT64: 1, DOUBLE: 1.0}
 
 
-def promoted(g: Emitter, *operands: Any) -> ir.DataType:
+def promoted(g: Emitter, *operands: object) -> ir.DataType:
     """Within a category, tensors with axes outrank those with none, and those outrank numbers and sizes."""
 
     def common(tensors: list[Value]) -> torch.dtype:
@@ -46,7 +46,7 @@ def wide_result(result: Result) -> Result:
     return result._replace(dtype=FLOAT, short=result.dtype) if result.dtype in SHORT_FLOATS else result
 
 
-def widened(g: Emitter, argument: Any) -> Any:
+def widened(g: Emitter, argument: object) -> object:
     """An argument with fp32 in place of each 16-bit float."""
     if isinstance(argument, list):
         return [widened(g, each) for each in argument]

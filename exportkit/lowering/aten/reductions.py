@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from exportkit.lowering.aten.indexing import top_k
 from exportkit.lowering.aten.table import OPERATORS, Result, along_an_axis, translates
@@ -36,7 +35,7 @@ def _reduced(g: Emitter, op_type: str, out: Result, x: Value, axes: Axes) -> Val
 
 def _reduction(op_type: str) -> Callable[..., Value]:
     @along_an_axis
-    def reduce(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: Any) -> Value:
+    def reduce(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Value:
         return _reduced(g, op_type, out, g.cast(x, out.dtype), axes)
 
     return reduce
@@ -49,7 +48,7 @@ translates("amin", "min.default")(_reduction("ReduceMin"))
 
 @translates("sum")
 @along_an_axis
-def _sum(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: Any) -> Value:
+def _sum(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Value:
     if out.dtype.is_floating_point():
         return _reduced(g, "ReduceSum", out, g.cast(x, out.dtype), axes)
     terms, total = g.cast(g.cast(x, out.dtype), INT64), out._replace(dtype=INT64)
@@ -64,7 +63,7 @@ def _sum(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: Any) -> Value
 
 @translates("prod.dim_int")
 @along_an_axis
-def _prod(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value:
+def _prod(g: Emitter, out: Result, x: Value, axis: int, *_: object) -> Value:
     """ReduceProd multiplies integers in double, and older runtimes lack it for doubles. A fixed axis goes by halves."""
     x, length = g.cast(x, out.dtype), dims(x)[axis]
     if out.dtype == FLOAT or length == 0 or not isinstance(length, int):
@@ -77,20 +76,20 @@ def _prod(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value:
 
 
 @translates("any")
-def _any(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: Any) -> Value:
+def _any(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Value:
     """A count, which is right for no elements too."""
     truths = g.cast(x, BOOL)
     return truths if axes == [] else g.cast(_sum(g, out._replace(dtype=INT64), truths, axes), BOOL)
 
 
 @translates("all")
-def _all(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: Any) -> Value:
+def _all(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Value:
     return g.math("Not", _any(g, out, g.math("Not", x, dtype=BOOL), axes))
 
 
 @translates("logsumexp")
 @along_an_axis
-def _logsumexp(g: Emitter, out: Result, x: Value, axes: Axes, *_: Any) -> Value:
+def _logsumexp(g: Emitter, out: Result, x: Value, axes: Axes, *_: object) -> Value:
     """Spelled out, since ReduceLogSumExp differs from torch where the largest element is infinite."""
     x = g.cast(x, out.dtype)
     largest = _reduced(g, "ReduceMax", _kept(x, axes), x, axes)
@@ -101,7 +100,7 @@ def _logsumexp(g: Emitter, out: Result, x: Value, axes: Axes, *_: Any) -> Value:
 
 @translates("cumsum")
 @along_an_axis
-def _cumsum(g: Emitter, out: Result, x: Value, axis: int, *_: Any) -> Value:
+def _cumsum(g: Emitter, out: Result, x: Value, axis: int, *_: object) -> Value:
     return g.op("CumSum", g.cast(x, out.dtype), g.const(axis))
 
 
@@ -122,7 +121,7 @@ def _max(g: Emitter, out: list[Result], x: Value, axis: int, keep: bool) -> tupl
 
 @translates("linalg_vector_norm", "norm.ScalarOpt_dim")
 @along_an_axis
-def _vector_norm(g: Emitter, out: Result, x: Value, order: Any, axes: Axes, *_: Any) -> Value | None:
+def _vector_norm(g: Emitter, out: Result, x: Value, order: float, axes: Axes, *_: object) -> Value | None:
     x = g.cast(x, out.dtype)
     if order not in (1, 2):
         return None
@@ -135,7 +134,7 @@ def _vector_norm(g: Emitter, out: Result, x: Value, order: Any, axes: Axes, *_: 
 
 @translates("std.dim")
 @along_an_axis
-def _std(g: Emitter, out: Result, x: Value, axes: Axes, unbiased: bool, *_: Any) -> Value:
+def _std(g: Emitter, out: Result, x: Value, axes: Axes, unbiased: bool, *_: object) -> Value:
     centred = g.math("Sub", x, _reduced(g, "ReduceMean", _kept(x, axes), x, axes))
     count = math.prod(dims(x)[axis] for axis in _listed(x, axes) or range(len(dims(x))))
     degrees = g.math("Max", count - int(unbiased), 0, dtype=out.dtype)
@@ -143,7 +142,9 @@ def _std(g: Emitter, out: Result, x: Value, axes: Axes, unbiased: bool, *_: Any)
 
 
 @translates("diff")
-def _diff(g: Emitter, out: Result, x: Value, order: int, axis: int, before: Any, after: Any) -> Value | None:
+def _diff(
+    g: Emitter, out: Result, x: Value, order: int, axis: int, before: Value | None, after: Value | None
+) -> Value | None:
     if order != 1:
         return None
     x = g.concat([g.cast(part, out.dtype) for part in (before, x, after) if part is not None], axis)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, constant, dims, operands, scalar, typed
+from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, dims, operands, scalar, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.patterns import Number, Op, Var, only_user, pairs
 from exportkit.lowering.rules import Rule, require
@@ -38,7 +38,7 @@ def _norms(node: ir.Node) -> Iterator[_Norm]:
 def _check_norm(graph: Graph, norm: _Norm) -> None:
     shape = dims(norm.x)
     require(norm.result.dtype == FLOAT, "it is not in fp32")
-    over_last = np.array_equal(constant(norm.axes), [len(shape) - 1]) and dims(norm.mean_square) == (*shape[:-1], 1)
+    over_last = scalar(norm.axes) == len(shape) - 1 and dims(norm.mean_square) == (*shape[:-1], 1)
     require(over_last, "its mean is not over the last axis")
     require(isinstance(shape[-1], int), "its width varies")
     require(scalar(norm.epsilon) is not None, "its epsilon is no constant")
@@ -50,8 +50,9 @@ def _to_norm_kernel(graph: Graph, norm: _Norm) -> None:
     scaled = only_user(norm.result, "Mul")
     weights = [other for _, other in pairs(scaled, "Mul") if other is not norm.result and dims(other) == (width,)]
     result, weight = (scaled, weights[0]) if scaled and weights else (norm.result, g.const(np.ones(width), FLOAT))
-    settings = {"axis": -1, "epsilon": scalar(norm.epsilon), "stash_type": 1}
-    graph.replace(result, g.op("SimplifiedLayerNormalization", norm.x, weight, shape=dims(norm.x), **settings))
+    x, epsilon = norm.x, scalar(norm.epsilon)
+    fused = g.op("SimplifiedLayerNormalization", x, weight, shape=dims(x), axis=-1, epsilon=epsilon, stash_type=1)
+    graph.replace(result, fused)
 
 
 fuse_norms = Rule(

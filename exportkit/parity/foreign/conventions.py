@@ -82,9 +82,9 @@ def graphs_at(path: Path) -> tuple[Path, Path]:
         return folder / _PAIR[0], folder / _PAIR[1]
     if not path.is_dir():
         return path, path
-    found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
-    chosen = [file for name in _PREFERRED for file in found if file.name == name][:1] or found
+    files = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+    chosen = [file for name in _PREFERRED for file in files if file.name == name][:1] or files
     if len(chosen) != 1:
-        names = _listed([file.name for file in found])
+        names = _listed([file.name for file in files])
         raise InputError(f"{path} holds several graphs ({names}). Pass the .onnx file to check.")
     return chosen[0], chosen[0]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from onnxruntime import InferenceSession
 
 from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import Slot, role_of
@@ -67,7 +67,7 @@ def _moved(state: Tensor, order: Tensor) -> Tensor:
 class ForeignRunner:
     """Feeds the graph its own tensors untouched, and shows them to others in the standard layout."""
 
-    def __init__(self, graphs: ForeignGraphs, sessions: dict[Path, Any], slots: tuple[Slot, ...]) -> None:
+    def __init__(self, graphs: ForeignGraphs, sessions: dict[Path, InferenceSession], slots: tuple[Slot, ...]) -> None:
         self._graphs, self._sessions, self._slots = graphs, sessions, slots
         self.last_only = graphs.first.outputs["logits"].shape[1:2] == (1,)
 
@@ -91,7 +91,7 @@ class ForeignRunner:
     def _step(self, feed: Feed, past: Memory | None) -> Output:
         graph = self._graphs.first if past is None else self._graphs.later
         standard = past.state if past else empty_state(self._slots, len(feed.tokens))
-        given: dict[str, Any] = (past and past.native) or {
+        given: dict[str, object] = (past and past.native) or {
             slot.key: self._adopted(slot, standard[slot.key], graph.inputs[slot.key], feed)
             for slot in self._slots
             if slot.key in graph.inputs
@@ -103,13 +103,13 @@ class ForeignRunner:
         arrays = session.run(
             None, {port.name: np.asarray(given[key]).astype(port.dtype) for key, port in graph.inputs.items()}
         )
-        found = {
+        results = {
             port.name: torch.from_numpy(np.asarray(array))
             for port, array in zip(session.get_outputs(), arrays, strict=True)
         }
-        native = {key: found.pop(port.name) for key, port in graph.outputs.items()}
+        native = {key: results.pop(port.name) for key, port in graph.outputs.items()}
         logits, state = native.pop("logits"), dict(native)
         if graph.packs_rows:
             order = _packing(feed.mask).argsort(dim=1)
             state |= {key: _moved(each, order) for key, each in native.items() if role_of(key).is_attention}
-        return Output(logits, Memory(state, native), None, list(found.values()))
+        return Output(logits, Memory(state, native), None, list(results.values()))

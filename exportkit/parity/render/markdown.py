@@ -11,7 +11,7 @@ from exportkit.parity.render import rows
 
 def _text(text: str) -> str:
     """Entities for everything that Markdown, HTML or GitHub's links and mentions would act on."""
-    return re.sub(r"[\\`*_\[\]<>&|~#!@$]|:(?=\S)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", rows.plain(text))
+    return re.sub(r"[\\`*_\[\]<>&|~#!@$]|:(?=\S)|(?<=www)\.", lambda special: f"&#{ord(special[0])};", rows.plain(text))
 
 
 def _table(heads: Sequence[str], lines: Sequence[Sequence[str]]) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import re
 from importlib import resources
-from typing import Any
 
 import jinja2
 
@@ -17,11 +16,11 @@ _BANDS = (0.01, 0.1, 1, 10, 1000)  # times the quiet bound
 
 def _column(tensor: str) -> str:
     """A state's layer, or else the tensor's own name."""
-    found = re.fullmatch(r"present\.(\d+)\..+", tensor)
-    return found[1] if found else tensor.replace("last_hidden_state", "hidden")
+    state = re.fullmatch(r"present\.(\d+)\..+", tensor)
+    return state[1] if state else tensor.replace("last_hidden_state", "hidden")
 
 
-def _map(scenario: ScenarioResult, bound: float) -> dict[str, Any]:
+def _map(scenario: ScenarioResult, bound: float) -> dict[str, object]:
     columns = list(dict.fromkeys(_column(name) for step in scenario.steps for name in step.errors))
     lines = []
     for step in scenario.steps:
@@ -31,7 +30,7 @@ def _map(scenario: ScenarioResult, bound: float) -> dict[str, Any]:
     return {"scenario": scenario, "columns": columns, "lines": lines}
 
 
-def _finalize(value: Any) -> Any:
+def _finalize(value: object) -> object:
     """Markup from the template's own macro stays as it is."""
     return value if hasattr(value, "__html__") else rows.plain(value)
 

@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uf
 
 def plain(text: object) -> str:
     """One line with no control characters, which terminals obey and XML forbids."""
-    return _UNPRINTABLE.sub(lambda found: " " if found[0].isspace() else ascii(found[0])[1:-1], str(text))
+    return _UNPRINTABLE.sub(lambda character: " " if character[0].isspace() else ascii(character[0])[1:-1], str(text))
 
 
 def scenario_rows(report: Report) -> list[tuple[str, ...]]:

@@ -110,10 +110,10 @@ def match(model: torch.nn.Module, matrices: Sequence[StoredMatrix]) -> Matches:
             tries = (
                 index.run_from(matrix, codes, start) for width, index in indexes.items() if matrix.takes_width(width)
             )
-            if (found := next(filter(None, tries), None)) is None:
+            if (run := next(filter(None, tries), None)) is None:
                 matches.unmatched.append(matrix.name)
                 break
-            placement, fit = found
+            placement, fit = run
             matches.placements.append(placement)
             if likeness(fit, matrix.bits) == "near" and placement.parameter not in matches.near:
                 matches.near.append(placement.parameter)

@@ -91,12 +91,12 @@ def _with_codes(placements: Sequence[Placement]) -> Iterator[tuple[Placement, Co
 
 def misfits(model: torch.nn.Module, placements: Sequence[Placement]) -> list[str]:
     """The parameters whose stored rows are no rounding of theirs."""
-    found = []
+    names = []
     for each, codes in _with_codes(placements):
         weights = as_rows(model.get_parameter(each.parameter), each.transposed)[each.offset :][: each.count]
         if likeness(codes.fit(each.start, weights), codes.bits) != "rounded":
-            found.append(each.parameter)
-    return list(dict.fromkeys(found))
+            names.append(each.parameter)
+    return list(dict.fromkeys(names))
 
 
 def install(model: torch.nn.Module, placements: Sequence[Placement]) -> None:

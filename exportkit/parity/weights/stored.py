@@ -98,7 +98,8 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
 def _loaded(tensor: ir.TensorProtocol, rows: int) -> Tensor:
     """A copy as [rows, -1]. Tensors of 4-bit types come unpacked and unsigned."""
     if tensor.dtype.bitwidth == 4:
-        array = (tensor.numpy().astype(np.int8) + _SIGNED_ZERO * (tensor.dtype == ir.DataType.INT4)).astype(np.uint8)
+        offset = _SIGNED_ZERO if tensor.dtype == ir.DataType.INT4 else 0
+        array = (tensor.numpy().astype(np.int8) + offset).astype(np.uint8)
     else:
         array = np.array(tensor.numpy())
     if isinstance(tensor, ir.ExternalTensor):
