@@ -1,1 +1,1 @@
-"""Named rewrites of the ONNX graph. `lowering.pipeline` picks and orders them."""
+"""Named rewrites of the ONNX graph. `order` picks and orders them."""
