@@ -1,1 +1,1 @@
-"""Running a decoder, eager or exported, and generating with it."""
+"""What a user runs: sessions, the cache and `generate`."""
