@@ -11,7 +11,8 @@ from helpers import copy_of, save_checkpoint
 import exportkit
 from exportkit.loading.fingerprints import changed_weights, fingerprints
 from exportkit.loading.weights import Skeleton
-from exportkit.pipeline import blame, checker
+from exportkit.parity import checker
+from exportkit.pipeline import blame
 from exportkit.precision import blocks, calibrate, nbits
 from models.tiny import tiny_model
 
