@@ -24,7 +24,7 @@ SPREAD = {  # how often each kind of fusion applies
     "lfm2": (1, 2, 9, 6, 4, 0, 0),
     "inkling2_text": (0, 0, 21, 0, 7, 6, 0),  # torch compares strides while it is traced
 }
-QUICK = ("gemma2", "gpt_oss", "bloom", "mpt", "qwen3_next", "lfm2")
+QUICK = ("gemma2", "gpt_oss", "bloom", "qwen3_next", "lfm2")
 
 
 @pytest.mark.parametrize("model_type", slow_if(SPREAD, lambda name: name not in QUICK))

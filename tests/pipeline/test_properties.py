@@ -52,7 +52,7 @@ def random_layer(draw):
     return draw.choice([(branch, condition), (select, None), (leave, None)])
 
 
-@pytest.mark.parametrize("seed", slow_if(range(16), lambda seed: seed > 1))
+@pytest.mark.parametrize("seed", slow_if(range(16), lambda seed: seed > 0))
 def test_an_export_is_right_or_loud(seed, out):
     draw = random.Random(seed)
     kind, window, visible = random_mask(draw)

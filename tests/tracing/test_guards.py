@@ -39,7 +39,7 @@ BRANCHES = {
     "inside a shortcut": (lambda b, s, t: s == 1 and t > 300, [(1, [299, 1, 100])], [(1, [300, 1]), (2, [300, 1])]),
     "a first prompt": (lambda b, s, t: s == t and s > 300, [(1, [300, 400])], [(1, [301])]),
 }
-QUICK = [("length", "onnx"), ("tokens", "onnx"), ("inside a shortcut", "onnx"), ("tokens", "pt2")]
+QUICK = [("length", "onnx"), ("inside a shortcut", "onnx"), ("tokens", "pt2")]
 CASES = [(name, format) for name in BRANCHES for format in ("onnx", "pt2")]
 
 
