@@ -91,6 +91,10 @@ class Role:
     is_attention: bool = False  # [batch, heads, tokens, width], of which the padded tokens' entries mean nothing
     unread_columns: int = 0  # the oldest ones on the last axis, which no step reads, and other exporters leave out
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Roles are told apart with `is`, so a pickle or a copy of one is that same one."""
+        return role_of, (self.name,)
+
 
 KEY = Role("key", ("keys", "key_cache"), ("key",), sequence_axis=2, is_attention=True)
 VALUE = Role("value", ("values", "value_cache"), ("value",), sequence_axis=2, is_attention=True)

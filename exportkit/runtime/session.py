@@ -12,6 +12,7 @@ from packaging.version import Version
 from exportkit.contract.options import GraphOptions
 from exportkit.errors import InputError, brief
 from exportkit.runtime.graph_file import GraphEdit, read_graph
+from exportkit.targets import STANDARD, TARGETS
 
 Provider = str | tuple[str, dict[str, object]]  # a name, or a name and its options
 
@@ -56,11 +57,12 @@ def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
     """Refuse before any work an export that would end by running a graph too new for this onnxruntime."""
     runs_graph = options.format == "onnx" and (check or options.max_kl is not None)
     target = options.runs_on
-    needed = target.onnxruntime_for(target.needs_newer)
+    needed = target.newest_need
     if runs_graph and _is_older_than(needed):
+        older = next((each.name for each in TARGETS.values() if not _is_older_than(each.newest_need)), STANDARD)
         raise InputError(
             f"Running a graph for --target {target.name} needs onnxruntime {needed} or later, and "
-            f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target web."
+            f"{onnxruntime.__version__} is installed. Upgrade it, or export with --target {older}."
         )
 
 

@@ -1,4 +1,4 @@
-"""The default: every kernel of a recent onnxruntime."""
+"""The default: the kernels of a recent onnxruntime."""
 
 from exportkit.targets.target import Kernel, Target
 

@@ -20,14 +20,14 @@ class Kernel(enum.Enum):
     ATTENTION = ("GroupQueryAttention",)  # with its attention_bias
     QUERY_SEQLENS = ()  # the input of that kernel which admits several new tokens onto a past at a batch above 1
     LINEAR_ATTENTION = ("LinearAttention",)
-    BLOCK_PRODUCT = ("MatMulNBits",)
+    BLOCK_PRODUCT = ("MatMulNBits",)  # which --quantize needs
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     kernels: frozenset[Kernel]
-    oldest_onnxruntime: str
+    oldest_onnxruntime: str  # also decides for which types the standard operators are taken to have a kernel
     needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
 
     def has(self, kernel: Kernel) -> bool:
@@ -41,6 +41,11 @@ class Target:
     def appends_by_row(self) -> bool:
         """Whether its fused attention takes several new tokens onto a past only one row at a time."""
         return self.has(Kernel.ATTENTION) and not self.has(Kernel.QUERY_SEQLENS)
+
+    @property
+    def newest_need(self) -> str:
+        """The oldest version that runs every graph for this target."""
+        return self.onnxruntime_for(self.needs_newer)
 
     def onnxruntime_for(self, op_types: Iterable[str]) -> str:
         """The oldest version that runs a graph with nodes of these types."""

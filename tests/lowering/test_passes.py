@@ -207,7 +207,9 @@ def causal(s, query, key, is_real):
     return s.And(s.LessOrEqual(key, query), is_real)
 
 
-def attention(s, visible=causal, *, inputs=None, extra_bias=None, weights=lambda each: each, hidden=LOWEST):
+def attention(
+    s, visible=causal, *, inputs=None, extra_bias=None, weights=lambda each: each, hidden=LOWEST, of_key=None
+):
     g = s.g
     query, key, value = inputs or (s.heads(each) for each in (s.x, s.Sin(s.x), s.Cos(s.x)))
     key, value = (
@@ -216,6 +218,7 @@ def attention(s, visible=causal, *, inputs=None, extra_bias=None, weights=lambda
     )
     s.graph.add_output("present.0.key", key)
     s.graph.add_output("present.0.value", value)
+    query = of_key(s, query, key) if of_key else query
     places = g.reshape(s.Add(g.arange(S), T - S), (S, 1))
     seen = visible(s, places, g.arange(T), g.reshape(g.cast(s.mask, BOOL), (B, 1, 1, T)))
     scores = s.Mul(g.op("MatMul", query, g.swap(key, -1, -2), shape=(B, HEADS, S, T)), 0.25)
@@ -281,6 +284,14 @@ ATTENTIONS = {  # the kernel's window, or why the layer is left
         {"visible": padding_shown_when_far},
         "its mask is not known to hide the padding at every length",
     ),
+    "a query made from the cache": (
+        {"of_key": lambda s, query, key: s.Add(query, s.g.slice(key, 2, T - S, S))},
+        "its inputs depend on its cache",
+    ),
+    "one query head for all keys": (
+        {"of_key": lambda s, query, key: s.g.slice(query, 1, 0, 1)},
+        "its query heads do not divide among its key heads",
+    ),
 }
 
 
@@ -290,6 +301,19 @@ def test_fuse_attention(case):
     graph = rewritten(lambda s: attention(s, **settings), recognise_attention, fuse_attention)
     windows = [node.attributes.get_int("local_window_size", 0) for node in graph.nodes("GroupQueryAttention")]
     assert [*windows, *reasons(graph)] == [expected]
+
+
+@pytest.mark.parametrize("groups", [(B, HEADS, 1), (B * HEADS, 1)], ids=str)
+def test_attention_whose_mask_is_grouped_in_another_way_is_left(groups):
+    def draw(s):
+        g, heads = s.g, s.heads(s.x)
+        key = g.concat([s.graph.inputs["past_key_values.0.key"], heads], 2)
+        scores = g.reshape(g.op("MatMul", heads, g.swap(key, -1, -2), shape=(B, HEADS, S, T)), (*groups, S, T))
+        bias = g.expand(g.cast(g.arange(T), FLOAT), (*groups, S, T))
+        weights = g.math("Softmax", s.Add(scores, bias), axis=len(groups) + 1)
+        return g.swap(g.op("MatMul", g.reshape(weights, (B, HEADS, S, T)), key, shape=dims(heads)), 1, 2)
+
+    assert reasons(rewritten(draw, recognise_attention)) == ["its heads are laid out in a way of its own"]
 
 
 def test_fuse_attention_leaves_weights_that_are_changed():

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import pickle
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -391,3 +392,13 @@ def test_a_bad_generation_setting_is_named(setting, exported, tmp_path):
     with pytest.raises(InputError, match=r"generation_config\.json") as caught:
         exportkit.load(folder).generate(tokens(1, 4), max_new_tokens=2)
     assert next(iter(setting)) in str(caught.value).replace(str(folder), "")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_a_pickled_cache_still_converts_to_an_eager_one(model_type, exported):
+    model, folder = exported(model_type)
+    ids = tokens(1, 6)
+    cache = exportkit.load(folder)(ids[:, :5]).cache
+    cache.to_eager()
+    restored = pickle.loads(pickle.dumps(cache)).to_eager()
+    assert_close(model(ids[:, 5:], cache=restored).logits.detach(), model(ids).logits[:, 5:])

@@ -31,9 +31,11 @@ def test_the_oldest_onnxruntime_follows_the_nodes():
     assert TARGETS["web"].onnxruntime_for(["MatMul", gqa.OP_TYPE]) == "1.23"
 
 
-def test_no_other_package_names_a_target():
-    def names_one(node):
-        return isinstance(node, ast.Constant) and node.value in TARGETS
+def test_no_other_package_compares_a_targets_name():
+    def compares_a_name(node):
+        parts = ast.walk(node) if isinstance(node, ast.Compare | ast.Subscript | ast.MatchValue) else ()
+        return any(isinstance(part, ast.Constant) and part.value in TARGETS for part in parts)
 
     files = (path for path in (ROOT / "exportkit").rglob("*.py") if path.parent.name != "targets")
-    assert [path.name for path in files if any(map(names_one, ast.walk(ast.parse(path.read_bytes()))))] == []
+    assert compares_a_name(ast.parse("options.target in ('web', 'ort')").body[0].value)
+    assert [path.name for path in files if any(map(compares_a_name, ast.walk(ast.parse(path.read_bytes()))))] == []

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from exportkit.contract.state import KEY
 from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Value, dims, made_by, operands, typed
-from exportkit.lowering.graph import Graph, ancestors
+from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Attention
 from exportkit.lowering.passes.attention_mask import established_window
 from exportkit.lowering.rules import Refusal, Rule, itself, require
@@ -35,6 +35,25 @@ def _past_and_new(graph: Graph, present: Value) -> tuple[Value, Value]:
     raise Refusal("its keys or values change between the cache and attention")
 
 
+def _made_from_cache(graph: Graph, node: ir.Node) -> set[Value]:
+    """The values that follow from the updated cache, of those that this attention could read.
+
+    The kernel writes that cache, so it can take none of them. The search ends at its own result and at later layers'.
+    """
+    attention, layers = Attention.of(node), graph.attention_layers
+    from_here = (each for each in layers if each.op_type == Attention.OP_TYPE and layers[each] >= layers[node])
+    ends = {value for each in from_here for value in (each.outputs[0], Attention.of(each).spelled_out)}
+    reached = {attention.key, attention.value}
+    waiting = list(reached)
+    while waiting:
+        for user in waiting.pop().consumers():
+            require(user.graph is graph.g.graph, "a loop depends on its cache")
+            results = set(user.outputs) - reached - ends
+            reached |= results
+            waiting += results
+    return reached
+
+
 def _window(graph: Graph, attention: Attention) -> int | None:
     """The kernel skips keys outside a window. The bias hides them too, so this only saves time."""
     if attention.bias is None:
@@ -48,8 +67,10 @@ def _check(graph: Graph, node: ir.Node) -> None:
     size = dims(key)[-1]
     require(dims(value) == dims(key), "its keys and values differ in width")
     require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
-    before_mask = set(ancestors([attention.bias] if attention.bias else []))
-    require(not {attention.key.producer(), attention.value.producer()} & before_mask, "its mask depends on its cache")
+    require(dims(attention.query)[1] % dims(key)[1] == 0, "its query heads do not divide among its key heads")
+    after_cache = _made_from_cache(graph, node)
+    require(attention.bias not in after_cache, "its mask depends on its cache")
+    require(not after_cache & {attention.query, attention.sink, key, value}, "its inputs depend on its cache")
     require(
         graph.spec.splits_calls or not graph.target.appends_by_row,
         f"the {graph.target.name} kernel takes a second turn a row at a time, and this model needs the whole call",

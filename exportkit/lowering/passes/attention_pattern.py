@@ -57,6 +57,11 @@ class _Bias:
     def then(self, step: float | _Regrouping) -> _Bias:
         return replace(self, later=(*self.later, step))
 
+    @property
+    def shape(self) -> Dims:
+        regrouped = [step.after for step in self.later if isinstance(step, _Regrouping)]
+        return regrouped[-1] if regrouped else dims(self.source)
+
 
 @dataclass(frozen=True)
 class _Scores:
@@ -95,7 +100,7 @@ def _masked_scores(where: ir.Node) -> _Scores | None:
     """where(shown, scores, lowest), or where(hidden, lowest, scores)"""
     condition, if_true, if_false = operands(where)
     for shown_where, kept, fill in ((True, if_true, if_false), (False, if_false, if_true)):
-        if (scalar(fill) or 0) <= HIDDEN and (inner := _scores(kept)):
+        if has_dims(condition) and (scalar(fill) or 0) <= HIDDEN and (inner := _scores(kept)):
             return inner.plus(_Bias(condition, shown_where))
     return None
 
@@ -203,11 +208,22 @@ def _pattern(softmax: ir.Node) -> Iterator[_Match]:
     yield _Match(softmax, scores, key, _ungrouped(product.inputs[1]), sink, output)
 
 
+def _fits(bias: Dims, heads: sympy.Expr) -> bool:
+    """Whether a bias has the batch and the heads as two axes, or merged into one."""
+    if len(bias) == 3 and bias[0] == B * heads:
+        return True
+    rows, by_head, _, _ = (1, 1, 1, 1, *bias)[-4:]
+    return len(bias) <= 4 and rows in (1, B) and by_head in (1, heads)
+
+
 def _check(graph: Graph, match: _Match) -> None:
     scores = match.scores
     rows = dims(match.key or scores.transposed_key)[0]
     is_usual = len(dims(scores.query)) in (3, 4) and rows == B and match.heads.is_Integer
-    require(is_usual, "its heads are laid out in a way of its own")
+    require(
+        is_usual and all(_fits(bias.shape, match.heads) for bias in scores.biases),
+        "its heads are laid out in a way of its own",
+    )
 
 
 def _emit_bias(g: Emitter, bias: _Bias, heads: int) -> Value:
