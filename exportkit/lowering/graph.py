@@ -80,6 +80,12 @@ class Graph:
     def nodes(self, *op_types: str) -> list[ir.Node]:
         return [node for node in self.g.graph if node.op_type in op_types]
 
+    def outermost(self, node: ir.Node) -> ir.Node:
+        """The node itself, or the loop in whose body it stands. A node that was removed stands in none."""
+        if node.graph is self.g.graph:
+            return node
+        return next((outer for outer in self.g.graph if node in _with_bodies(outer)), node)
+
     def replace(self, old: Value, new: Value) -> None:
         if new is not old:
             new.meta.setdefault("dims", old.meta.get("dims"))

@@ -316,6 +316,23 @@ def test_attention_whose_mask_is_grouped_in_another_way_is_left(groups):
     assert reasons(rewritten(draw, recognise_attention)) == ["its heads are laid out in a way of its own"]
 
 
+@pytest.mark.parametrize(("in_query", "expected"), [(False, FUSED), (True, ["its inputs depend on its cache"])])
+def test_a_loop_over_the_cache_matters_only_before_attention(in_query, expected):
+    def draw(s):
+        def looped(key):
+            g, rows = s.g, s.g.reshape(s.g.slice(key, 2, T - S, S), (B * S, WIDTH, 1))
+            chosen = g.reshape(g.math("Mod", s.ids, 4, dtype=INT64), (B * S,))
+            picked = g.op("Gather", s.normal(4, WIDTH, WIDTH), chosen, axis=0, shape=(B * S, WIDTH, WIDTH))
+            return g.reshape(g.op("MatMul", picked, rows, shape=dims(rows)), (B, HEADS, S, SIZE))
+
+        if in_query:
+            return attention(s, of_key=lambda s, query, key: s.Mul(looped(key), 0.1))
+        return s.Add(attention(s), s.g.swap(looped(s.graph.output("present.0.key")), 1, 2))
+
+    graph = rewritten(draw, loop_over_experts, recognise_attention, fuse_attention)
+    assert (counts(graph)["Loop"], outcome(graph, "GroupQueryAttention")) == (1, expected)
+
+
 def test_fuse_attention_leaves_weights_that_are_changed():
     graph = rewritten(lambda s: attention(s, weights=s.Sqrt), recognise_attention, fuse_attention)
     assert reasons(graph) == ["its attention weights do more than multiply the values"]

@@ -47,8 +47,7 @@ def _made_from_cache(graph: Graph, node: ir.Node) -> set[Value]:
     waiting = list(reached)
     while waiting:
         for user in waiting.pop().consumers():
-            require(user.graph is graph.g.graph, "a loop depends on its cache")
-            results = set(user.outputs) - reached - ends
+            results = set(graph.outermost(user).outputs) - reached - ends
             reached |= results
             waiting += results
     return reached
