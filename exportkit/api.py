@@ -35,7 +35,7 @@ from exportkit.writing.publish import publishing
 if TYPE_CHECKING:
     from exportkit.loading.source import ModelLike, Source
     from exportkit.runtime.model import ExportedModel
-    from exportkit.runtime.session import Provider
+    from exportkit.runtime.providers import Provider
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ def load(
     folder = as_path(path)
     manifest, _ = _verified(folder, allow_edits)
     from exportkit.runtime.model import ExportedModel
-    from exportkit.runtime.session import CPU, SessionSettings
+    from exportkit.runtime.providers import find_providers
+    from exportkit.runtime.session import SessionSettings
 
-    chosen = [providers] if isinstance(providers, str) else providers or [CPU]
-    return ExportedModel(folder, manifest, SessionSettings(chosen, threads))
+    return ExportedModel(folder, manifest, SessionSettings(find_providers(providers), threads))

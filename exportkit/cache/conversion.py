@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +21,7 @@ _UNCOUNTED = () if IS_V5 else ("StaticCache", "HybridCache", "SinkCache")
 class Contents:
     """What a cache holds. A growing tensor may be longer than `length`."""
 
-    tensors: State
+    tensors: Mapping[str, torch.Tensor]
     length: int = 0
     floor: int = 0  # no crop may go below this, because a sliding layer had forgotten what came before
 

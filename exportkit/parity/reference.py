@@ -111,7 +111,7 @@ def _shortened(prefill: Step, steps: Sequence[Step]) -> Scenario:
 def _played(eager: EagerRunner, scenario: Scenario, reference: Reference) -> None:
     eager.restart()
     if scenario.tiled:
-        reference.short = next(play(eager, _shortened(scenario.tiled, ()))).memory.state
+        reference.short = dict(next(play(eager, _shortened(scenario.tiled, ()))).memory.state)
     outputs = play(eager, scenario, reference.past(scenario, eager.probed.spec))
     spec, only_new = eager.probed.spec, scenario.tiled is not None
     reference.outputs = [slimmed(next(outputs), step.feed, spec, only_new) for step in scenario.steps]

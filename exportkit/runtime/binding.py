@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
-from exportkit.cache.walk import State
 from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
 from exportkit.runtime.onnx import OnnxRunner
-from exportkit.runtime.runner import Feed, Memory, Output
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 
 _BY_TOKEN = (LOGITS, LAST_HIDDEN_STATE)
 
@@ -16,7 +17,7 @@ _BY_TOKEN = (LOGITS, LAST_HIDDEN_STATE)
 class Binding:
     """Appends to the growing states of `buffers`. Fixed-size states are made anew at each step."""
 
-    def __init__(self, runner: OnnxRunner, buffers: State) -> None:
+    def __init__(self, runner: OnnxRunner, buffers: Mapping[str, Tensor]) -> None:
         self.runner, self._io = runner, runner.session.io_binding()
         self._buffers = {slot.key: buffers[slot.key] for slot in runner.spec.growing}
         self.capacity = min(buffers[slot.key].shape[slot.layout.sequence_axis or 0] for slot in runner.spec.growing)
@@ -39,7 +40,7 @@ class Binding:
             arrays[name] = self._bind_output(name, np.empty(shape, np.float32))
         return arrays
 
-    def run(self, feed: Feed, past: State) -> Output:
+    def run(self, feed: Feed, past: Mapping[str, Tensor]) -> Output:
         batch, length = feed.positions.shape
         for name, array in self.runner.token_arrays(feed).items():
             self._io.bind_cpu_input(name, array)

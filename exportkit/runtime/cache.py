@@ -28,6 +28,7 @@ from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
+from exportkit.runtime.held import HeldState
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
 
@@ -95,7 +96,15 @@ class ExportedCache(cache_utils.Cache):
 
     @property
     def rows(self) -> int | None:
-        return next((len(buffer) for buffer in self._contents.tensors.values()), None)
+        held = self._contents.tensors
+        return held.rows if isinstance(held, HeldState) else next((len(buffer) for buffer in held.values()), None)
+
+    def _past(self) -> Memory | None:
+        """A runner gets its own form of the state back, unless that was cropped."""
+        held, length = self._contents.tensors, self._contents.length
+        if not length:
+            return None
+        return Memory(held if isinstance(held, HeldState) and held.length == length else self.state)
 
     @property
     def is_croppable(self) -> bool:
@@ -109,8 +118,8 @@ class ExportedCache(cache_utils.Cache):
     def advance(self, runner: Runner, feed: Feed, shared: bool, goal: int) -> Output:
         """Run one step, and keep its state. `goal` is the length that the steps of this call will reach."""
         total, floor = feed.mask.shape[1], self._contents.floor
-        if not (shared and isinstance(runner, OnnxRunner)) or runner.needs_rows_apart(feed):
-            output = runner.run(feed, Memory(self.state) if self._contents.length else None)
+        if not (shared and isinstance(runner, OnnxRunner) and runner.is_cpu) or runner.needs_rows_apart(feed):
+            output = runner.run(feed, self._past())
             self._hold(Contents(output.memory.state, total, floor))
             return output
         if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
@@ -178,7 +187,7 @@ class ExportedCache(cache_utils.Cache):
                     f"The eager cache that this one came from had only a window of its {self._contents.floor} tokens"
                 )
             raise InputError(f"{cause}, so this cache can't be cropped to {length}. Keep a deepcopy instead.")
-        if self._before_call and length < self._before_call.length and self._shares_with_call_start():
+        if self._binding and self._before_call and length < self._before_call.length and self._shares_with_call_start():
             self._binding = None
         self._held = replace(self._contents, length=length)
 

@@ -10,7 +10,7 @@ from exportkit.errors import InputError
 from exportkit.runtime.flat import FlatRunner, load_program
 from exportkit.runtime.graph_file import GraphEdit
 from exportkit.runtime.onnx import OnnxRunner
-from exportkit.runtime.session import CPU, SessionSettings, open_session, require_onnxruntime
+from exportkit.runtime.session import SessionSettings, open_session, require_onnxruntime
 
 
 def open_folder(
@@ -19,8 +19,8 @@ def open_folder(
     options = manifest.options
     files = {component: folder / component.file(options.format) for component in manifest.components}
     if options.format == "pt2":
-        if settings.names != [CPU]:
-            raise InputError(f"`providers` are onnxruntime's, and {folder} holds a .pt2 program. Drop the argument.")
+        if not settings.is_cpu:
+            raise InputError(f"Providers are onnxruntime's, and {folder} holds a .pt2 program. Name none.")
         lookup = load_program(files[EMBED_TOKENS]) if EMBED_TOKENS in files else None
         return FlatRunner(load_program(files[DECODER]), manifest.spec, options, lookup)
     require_onnxruntime(manifest.graph.min_onnxruntime)

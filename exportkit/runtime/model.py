@@ -30,7 +30,7 @@ from exportkit.runtime.inputs import (
     require_appending,
 )
 from exportkit.runtime.runner import Tensor
-from exportkit.runtime.session import CPU, SessionSettings
+from exportkit.runtime.session import SessionSettings
 from exportkit.system.threads import torch_threads
 
 
@@ -58,7 +58,7 @@ class ExportedModel(GeneratingModule):
         self._manifest = manifest
         self.config, self.generation_config = read_config(folder), read_generation_config(folder)
         self._runner = open_folder(folder, manifest, settings)
-        self._shared = manifest.graph.shares_buffer and settings.names == [CPU]
+        self._shared = manifest.graph.shares_buffer
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
         self._torch_threads = settings.threads if manifest.options.format == "pt2" else 1
 

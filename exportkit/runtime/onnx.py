@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from onnxruntime import InferenceSession
 
 from exportkit.contract.manifest import Manifest
-from exportkit.contract.signature import INPUT_IDS
+from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS
+from exportkit.runtime.device import DeviceSession, Held
+from exportkit.runtime.held import DeviceState
+from exportkit.runtime.providers import CPU
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
 from exportkit.targets import group_query_attention as gqa
 
@@ -24,6 +28,8 @@ class OnnxRunner:
         self.lookup = partial(_embeddings, embedder) if embedder else None
         self.last_only = manifest.options.logits == "last"
         self._names = [output.name for output in session.get_outputs()]
+        self.is_cpu = session.get_providers() == [CPU]
+        self.device = DeviceSession(session, {slot.present for slot in self.spec.slots})
         self._by_row = manifest.options.runs_on.appends_by_row and gqa.FUSION in manifest.graph.fusions
 
     def token_arrays(self, feed: Feed) -> dict[str, np.ndarray]:
@@ -33,10 +39,26 @@ class OnnxRunner:
         """Some targets' attention can't take several new tokens onto a past, at a batch above 1."""
         return self._by_row and feed.past > 0 and min(feed.positions.shape) > 1
 
+    def _state_arrays(self, state: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        return {slot.past: np.ascontiguousarray(state[slot.key].numpy(), slot.dtype) for slot in self.spec.slots}
+
+    def _run_on_device(self, feed: Feed, state: Mapping[str, Tensor]) -> Output:
+        past: Mapping[str, Held]
+        if isinstance(state, DeviceState) and state.session is self.device:
+            past = {slot.past: state.on_device[slot.key] for slot in self.spec.slots}
+        else:
+            past = self._state_arrays(state)
+        results = self.device.run({**self.token_arrays(feed), **past})
+        present = {slot.key: results.pop(slot.present) for slot in self.spec.slots}
+        others = {name: torch.from_numpy(np.asarray(array)) for name, array in results.items()}
+        memory = Memory(DeviceState(self.device, present, *feed.mask.shape))
+        return Output(others.pop(LOGITS), memory, others.pop(LAST_HIDDEN_STATE, None), list(others.values()))
+
     def run(self, feed: Feed, past: Memory | None) -> Output:
         state = past.state if past else empty_state(self.spec.slots, len(feed.tokens))
-        inputs = self.token_arrays(feed)
-        inputs |= {slot.past: np.ascontiguousarray(state[slot.key].numpy(), slot.dtype) for slot in self.spec.slots}
+        if self.device.holds_states and not self.needs_rows_apart(feed):
+            return self._run_on_device(feed, state)
+        inputs = self.token_arrays(feed) | self._state_arrays(state)
         if self.needs_rows_apart(feed):
             rows = [{name: each[row : row + 1] for name, each in inputs.items()} for row in range(len(feed.tokens))]
             columns = zip(*(self.session.run(None, row) for row in rows), strict=True)

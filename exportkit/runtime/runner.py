@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -55,11 +55,12 @@ class Feed:
 class Memory:
     """A runner's cache: as flat tensors that any runner can take, and in the runner's own form if it has one."""
 
-    state: State
+    state: Mapping[str, Tensor]
     native: Any = None
 
     def reordered(self, rows: Tensor) -> Memory:
-        return Memory(*rebuilt((self.state, self.native), lambda _, leaf: leaf[rows] if is_state(leaf) else leaf))
+        both = (dict(self.state), self.native)
+        return Memory(*rebuilt(both, lambda _, leaf: leaf[rows] if is_state(leaf) else leaf))
 
 
 @dataclass(frozen=True)

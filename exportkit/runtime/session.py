@@ -12,16 +12,13 @@ from packaging.version import Version
 from exportkit.contract.options import GraphOptions
 from exportkit.errors import InputError, brief
 from exportkit.runtime.graph_file import GraphEdit, read_graph
+from exportkit.runtime.providers import CPU, Provider, name_of
 from exportkit.targets import STANDARD, TARGETS
-
-Provider = str | tuple[str, dict[str, object]]  # a name, or a name and its options
-
-CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
 class SessionSettings:
-    providers: Sequence[Provider] = (CPU,)
+    providers: Sequence[Provider] = (CPU,)  # as `find_providers` gives them
     threads: int | None = None
     repack: bool = True  # weights into the layout that the kernels read fastest, at the cost of a second copy
     spin: bool = True  # threads between steps
@@ -29,16 +26,14 @@ class SessionSettings:
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise InputError(f"`threads` must be a whole number from 1, not {self.threads!r}.")
-        available = onnxruntime.get_available_providers()
-        if missing := [name for name in self.names if name not in available]:
-            raise InputError(
-                f"This onnxruntime has no {missing[0]}, only {', '.join(available)}. Pick one of those, or install "
-                "a build that has it, such as onnxruntime-gpu."
-            )
 
     @property
     def names(self) -> list[str]:
-        return [each if isinstance(each, str) else each[0] for each in self.providers]
+        return [name_of(each) for each in self.providers]
+
+    @property
+    def is_cpu(self) -> bool:
+        return set(self.names) == {CPU}
 
 
 def _is_older_than(minimum: str) -> bool:
@@ -75,6 +70,8 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> on
         options.add_session_config_entry("session.disable_prepacking", "1")
     if not settings.spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not settings.is_cpu:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     source: str | bytes = str(path)
     if edits:
         model = read_graph(path)
