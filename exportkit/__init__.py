@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from exportkit.errors import ExportError, ExportkitError, InputError, ParityError
 
 if TYPE_CHECKING:
-    from exportkit.api import check, export, load
+    from exportkit.api import check, export, load, verify
     from exportkit.cache.pytree import dynamic_shapes
     from exportkit.cache.traceable import TraceableCache
     from exportkit.contract.report import Report
@@ -28,6 +28,7 @@ __all__ = [
     "export",
     "load",
     "patched",
+    "verify",
 ]
 
 # Imported on first use, so that `--help` and pytest's start-up never wait for torch.
@@ -40,6 +41,7 @@ _HOMES = {
     "export": "api",
     "load": "api",
     "patched": "patching.engine",
+    "verify": "api",
 }
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from exportkit import progress
-from exportkit.contract.manifest import MANIFEST, PARITY, Manifest, Origin
+from exportkit.contract.manifest import MANIFEST, Manifest, Origin
 from exportkit.contract.options import (
     CheckOptions,
     Dtype,
@@ -19,8 +19,10 @@ from exportkit.contract.options import (
     Logits,
     PathLike,
     Quantize,
+    Variant,
     as_path,
     as_texts,
+    graphs_for,
     require_flags,
 )
 from exportkit.contract.report import Report
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from exportkit.runtime.model import ExportedModel
     from exportkit.runtime.providers import Provider
 
+    Providers = Sequence[Provider] | Provider | None
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -47,6 +51,7 @@ class Exported:
     fusions: dict[str, int]
     notes: list[str]
     report: Report | None  # None with check=False
+    reports: dict[str, Report] = field(default_factory=dict)  # by variant, if there are any
 
 
 @contextmanager
@@ -68,8 +73,9 @@ def export(
     *,
     format: Format = "onnx",
     target: TargetName = DEFAULT,
-    dtype: Dtype = "fp32",
+    dtype: Dtype | None = None,
     quantize: Quantize | None = None,
+    variant: Variant | Iterable[Variant] | None = None,
     max_kl: float | None = None,
     logits: Logits = "all",
     inputs_embeds: bool = False,
@@ -82,9 +88,11 @@ def export(
 ) -> Exported:
     """Export a Hub id, a folder or a live model, check it, and only then publish it as the folder `output`.
 
+    `dtype` defaults to the target's own: fp32, or fp16 for CUDA.
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
-    options = GraphOptions(format, target, dtype, quantize, max_kl, logits, inputs_embeds, hidden_states)
+    common = GraphOptions(format, target, logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
+    options, *others = graphs_for(common, dtype, quantize, max_kl, variant)
     require_flags(trust_remote_code=trust_remote_code, check=check, force=force)
     destination = as_path(output)
     for given in (model, adapter):
@@ -93,23 +101,25 @@ def export(
                 raise InputError(f"{destination} holds the source model. Choose another folder for the export.")
     from exportkit.runtime.session import require_onnxruntime_for
 
-    require_onnxruntime_for(options, check)
+    for each in (options, *others):
+        require_onnxruntime_for(each, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with publishing(destination, force) as folder, _opened(model, check, **how) as source:
         from exportkit.pipeline.build import build
         from exportkit.pipeline.products import Job
 
-        manifest, report = build(Job(source, options, folder)), None
-        if check:
-            from exportkit.pipeline.check import check_new_export, require_passed
-
-            report = check_new_export(source, folder, manifest)
+        def label(report: Report, checked: GraphOptions) -> None:
             report.graph = str(destination)
-            add_replays(report, source.origin.source, how, unpublished=options)
-            require_passed(report)
-            (folder / PARITY).write_text(report.to_json(graph="."), encoding="utf-8")
+            add_replays(report, source.origin.source, how, unpublished=checked)
+
+        manifest, reports = build(Job(source, options, folder), others=others), []
+        if check:
+            from exportkit.pipeline.check import check_and_record
+
+            reports = check_and_record(source, folder, manifest, label)
         files = {name: (folder / name).stat().st_size for name in sorted(manifest.files) if (folder / name).exists()}
-    return Exported(destination, files, manifest.graph.fusions, manifest.graph.notes, report)
+    by_variant = {report.variant: report for report in reports if report.variant}
+    return Exported(destination, files, manifest.graph.fusions, manifest.notes, next(iter(reports), None), by_variant)
 
 
 def check(
@@ -123,6 +133,8 @@ def check(
     seed: int = 0,
     max_kl: float | None = None,
     tolerance: float | None = None,
+    provider: Providers = None,
+    variant: Variant | None = None,
     adapter: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -130,7 +142,8 @@ def check(
     """Compare an exported folder, or any tool's ONNX decoder, with the eager model. Returns the report either way.
 
     `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves. `max_kl` and
-    `tolerance` are gates of your own, on the KL from eager and on each scenario's error.
+    `tolerance` are gates of your own, on the KL from eager and on each scenario's error. `provider` runs the graph
+    on one of onnxruntime's execution providers.
     """
     require_flags(trust_remote_code=trust_remote_code, thorough=thorough)
     graph = as_path(path)
@@ -144,8 +157,15 @@ def check(
     texts = read_prompts(file) if file else as_texts("prompts", prompts or ())  # type: ignore[arg-type]
     only, skipped = as_texts("scenarios", scenarios), as_texts("skip", skip)
     options = CheckOptions(only, skipped, thorough, texts, seed, max_kl, tolerance)
-    graph = _export_around(graph) or graph
-    manifest, edited = _verified(graph, allow_edits=True) if (graph / MANIFEST).is_file() else (None, False)
+    from exportkit.runtime.providers import find_providers, name_of
+
+    providers = find_providers(provider)
+    graph, variant = _export_around(graph, variant)
+    manifest, edited = None, False
+    if (graph / MANIFEST).is_file():
+        manifest, edited = _opened_folder(graph, variant, allow_edits=True)
+    elif variant is not None:
+        raise InputError(f"{graph} is no export of ours, so it has no variants. Pass the .onnx file to check.")
     if model is None:
         origin = manifest.origin if manifest else Origin()
         if origin.source is None:
@@ -156,22 +176,37 @@ def check(
         from exportkit.parity.checker import Checker
         from exportkit.pipeline.check import check_export
 
-        checker = Checker(source, graph, options)
+        checker = Checker(source, graph, options, providers)
         if manifest is None:
             report = checker.of_other_graph()
         else:
             report = checker.of_edited_export(manifest) if edited else check_export(checker, manifest, fresh=False)
-    add_replays(
-        report,
-        source.origin.source,
-        how | {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts)} | options.gates,
-    )
+    again = {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts), "variant": variant}
+    again["provider"] = [] if provider is None else [name_of(each) for each in providers]
+    add_replays(report, source.origin.source, how | again | options.gates)
     return report
 
 
-def _verified(folder: Path, allow_edits: bool) -> tuple[Manifest, bool]:
+def verify(
+    path: PathLike, *, provider: Providers = None, variant: Variant | None = None, allow_edits: bool = False
+) -> Report:
+    """Replay the steps that an export has recorded, with no source model. Returns the report either way.
+
+    An ONNX folder needs no torch. A .pt2 folder can run code: verify only your own.
+    """
+    require_flags(allow_edits=allow_edits)
+    from exportkit.runtime.providers import find_providers
+    from exportkit.runtime.session import SessionSettings
+    from exportkit.runtime.verify import verify_folder
+
+    settings = SessionSettings(find_providers(provider))
+    folder, variant = _export_around(as_path(path), variant)
+    return verify_folder(folder, _opened_folder(folder, variant, allow_edits)[0], settings)
+
+
+def _opened_folder(folder: Path, variant: Variant | None, allow_edits: bool) -> tuple[Manifest, bool]:
     """What holds of a whole folder, and whether its graph was edited."""
-    manifest = Manifest.read(folder)
+    manifest = Manifest.read(folder).of_variant(variant, folder)
     if allow_edits and manifest.is_edited(folder):
         from exportkit.runtime.edited import as_edited
 
@@ -180,33 +215,36 @@ def _verified(folder: Path, allow_edits: bool) -> tuple[Manifest, bool]:
     return manifest, False
 
 
-def _export_around(file: Path) -> Path | None:
-    """The exported folder whose graph this file is, if it is one."""
-    for format in get_args(Format):
-        name = Path(DECODER.file(format))
-        if file.absolute().parts[-len(name.parts) :] == name.parts:
-            folder = file.parent if len(name.parts) == 1 else file.absolute().parents[len(name.parts) - 1]
-            if (folder / MANIFEST).is_file() and name.as_posix() in Manifest.read(folder).graph_files:
-                return folder
-    return None
+def _export_around(path: Path, variant: Variant | None) -> tuple[Path, Variant | None]:
+    """If the path is a graph of an exported folder: that folder, and that graph's variant."""
+    for folder in (path.parent, path.absolute().parent.parent) if path.is_file() else ():
+        for each in Manifest.read(folder).variants if (folder / MANIFEST).is_file() else ():
+            if (folder / each.file(DECODER)).absolute() == path.absolute():
+                if variant not in (None, each.options.variant):
+                    raise InputError(f"{path} is not the {variant} variant. Pass its folder, or drop --variant.")
+                return folder, each.options.variant
+    return path, variant
 
 
 def load(
     path: PathLike,
     *,
-    providers: Sequence[Provider] | str | None = None,
+    providers: Providers = None,
     threads: int | None = None,
     allow_edits: bool = False,
+    variant: Variant | None = None,
+    verify: bool = True,
 ) -> ExportedModel:
     """An exported folder as a model with transformers' `generate`. A .pt2 folder can run code: load only your own.
 
     `allow_edits` accepts an ONNX graph that was rewritten after the export. Run `check` on it first.
+    On any provider but the CPU, the recorded steps are replayed once, and ParityError is raised if they fail.
     """
-    require_flags(allow_edits=allow_edits)
+    require_flags(allow_edits=allow_edits, verify=verify)
     folder = as_path(path)
-    manifest, _ = _verified(folder, allow_edits)
+    manifest, _ = _opened_folder(folder, variant, allow_edits)
     from exportkit.runtime.model import ExportedModel
     from exportkit.runtime.providers import find_providers
     from exportkit.runtime.session import SessionSettings
 
-    return ExportedModel(folder, manifest, SessionSettings(find_providers(providers), threads))
+    return ExportedModel(folder, manifest, SessionSettings(find_providers(providers), threads), verify)

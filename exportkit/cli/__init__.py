@@ -10,6 +10,7 @@ _HELP = {"-h", "--help"}
 
 def main() -> None:
     prepare_streams()
-    if sys.argv[1:2] != ["bench"] and not _HELP & set(sys.argv):  # `bench` times eager as its users run it
+    # `bench` times eager as its users run it, and `verify` runs no eager model.
+    if sys.argv[1:2] not in (["bench"], ["verify"]) and not _HELP & set(sys.argv):
         shorten_spinning()
     app(prog_name="exportkit")

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from exportkit.cli.shell import command
-from exportkit.contract.options import Dtype, Format, Logits, Quantize
+from exportkit.contract.options import Dtype, Format, Logits, Quantize, Variant
 from exportkit.errors import ParityError
 from exportkit.targets import DEFAULT, TargetName
 
@@ -30,6 +30,9 @@ Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The eager
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. By default, one for each core.")]
 Edits = Annotated[bool, Option("--allow-edits", help="Run a graph that was edited after the export.")]
 Providers = Annotated[list[str] | None, Option("--provider", metavar="NAME", help="An onnxruntime execution provider.")]
+OneVariant = Annotated[Variant | None, Option("--variant", help="Which of the folder's graphs. By default, the first.")]
+NoVerify = Annotated[bool, Option("--no-verify", help="Don't replay the recorded steps on the provider first.")]
+JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
 
 
 @app.command()
@@ -40,8 +43,16 @@ def export(
     target: Annotated[
         TargetName, Option(help="onnxruntime's kernels, those of 1.23, or standard ONNX only.")
     ] = DEFAULT,
-    dtype: Annotated[Dtype, Option(help="The precision of the weights and the cache.")] = "fp32",
+    dtype: Annotated[
+        Dtype | None, Option(help="The precision of the weights and the cache: fp32, or fp16 for cuda.")
+    ] = None,
     quantize: Annotated[Quantize | None, Option(help="Store the matrices in 8 or 4 bits.")] = None,
+    variant: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="For --target web: fp32, fp16, q8, q4 or q4f16. Repeatable; the first is the default."
+        ),
+    ] = None,
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Give matrices more bits until the KL is below X.")
     ] = None,
@@ -69,6 +80,7 @@ def export(
                 target=target,
                 dtype=dtype,
                 quantize=quantize,
+                variant=variant,  # type: ignore[arg-type]
                 max_kl=max_kl,
                 logits=logits,
                 inputs_embeds=inputs_embeds,
@@ -97,7 +109,9 @@ def check(
     seed: Annotated[int, Option(metavar="N", help="Picks the scenarios' tokens.")] = 0,
     max_kl: Annotated[float | None, Option(metavar="X", help="Fail if the KL from eager is above X.")] = None,
     tolerance: Annotated[float | None, Option(metavar="X", help="Your own bound on each scenario's error.")] = None,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")] = None,
+    provider: Providers = None,
+    variant: OneVariant = None,
+    json: JsonFile = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write it as a job summary.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write it as a page with a map of the error.")] = None,
@@ -123,10 +137,34 @@ def check(
             seed=seed,
             max_kl=max_kl,
             tolerance=tolerance,
+            provider=provider,
+            variant=variant,
             adapter=adapter,
             revision=revision,
             trust_remote_code=trust_remote_code,
         )
+        show_report(report)
+        write_reports(report, files)
+    raise typer.Exit(0 if report.passed else ParityError.exit_status)
+
+
+@app.command()
+def verify(
+    folder: Folder,
+    provider: Providers = None,
+    variant: OneVariant = None,
+    json: JsonFile = None,
+    allow_edits: Edits = False,
+    verbose: Verbose = False,
+) -> None:
+    """Replay an export's recorded steps on this machine, with no source model."""
+    with command(verbose):
+        from exportkit import api
+        from exportkit.cli.results import report_files, write_reports
+        from exportkit.parity.render.terminal import show_report
+
+        files = report_files({"json": json}, None)
+        report = api.verify(folder, provider=provider, variant=variant, allow_edits=allow_edits)
         show_report(report)
         write_reports(report, files)
     raise typer.Exit(0 if report.passed else ParityError.exit_status)
@@ -139,6 +177,8 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Send the prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 128,
     provider: Providers = None,
+    variant: OneVariant = None,
+    no_verify: NoVerify = False,
     threads: Threads = None,
     allow_edits: Edits = False,
     trust_remote_code: Trust = False,
@@ -148,7 +188,9 @@ def generate(
     with command(verbose):
         from exportkit import api
 
-        model = api.load(folder, providers=provider, threads=threads, allow_edits=allow_edits)
+        model = api.load(
+            folder, providers=provider, threads=threads, allow_edits=allow_edits, variant=variant, verify=not no_verify
+        )
         from exportkit.cli.streaming import stream
 
         stream(model, folder, prompt, chat, max_new_tokens, trust_remote_code)
@@ -162,6 +204,8 @@ def bench(
     new_tokens: Annotated[int, Option(min=2, metavar="N", help="Tokens to generate.")] = 64,
     rounds: Annotated[int, Option(min=1, metavar="N", help="Turns that each side takes.")] = 3,
     provider: Providers = None,
+    variant: OneVariant = None,
+    no_verify: NoVerify = False,
     threads: Threads = None,
     allow_edits: Edits = False,
     trust_remote_code: Trust = False,
@@ -171,7 +215,9 @@ def bench(
     with command(verbose):
         from exportkit import api
 
-        exported = api.load(folder, providers=provider, threads=threads, allow_edits=allow_edits)
+        exported = api.load(
+            folder, providers=provider, threads=threads, allow_edits=allow_edits, variant=variant, verify=not no_verify
+        )
         from exportkit.cli.bench import Workload, compare, eager_beside
         from exportkit.cli.results import show_speeds
 

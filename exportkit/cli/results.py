@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exportkit.contract.manifest import MANIFEST
+from exportkit.contract.manifest import MANIFEST, TRANSFORMERS_CONFIG
 from exportkit.contract.options import as_path
+from exportkit.contract.recording import RECORDING
 from exportkit.contract.report import Report
 from exportkit.errors import InputError
 from exportkit.parity.render.junit import junit
@@ -27,8 +28,18 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {
     "html": page,
 }
 _MODEL_FILES = (
-    *("*.onnx", "*.onnx?data", "*.pt2", "*.safetensors", "*.bin", "*.index.json", "*.model", "*.jinja", "*config.json"),
-    *(MANIFEST, "tokenizer.json", "vocab.*", "merges.txt", "*_tokens*.json"),
+    *(
+        "*.onnx",
+        "*.onnx?data*",
+        "*.pt2",
+        "*.safetensors",
+        "*.bin",
+        "*.index.json",
+        "*.model",
+        "*.jinja",
+        "*config.json",
+    ),
+    *(MANIFEST, RECORDING, TRANSFORMERS_CONFIG, "tokenizer.json", "vocab.*", "merges.txt", "*_tokens*.json"),
 )
 
 
@@ -40,7 +51,8 @@ def show_export(exported: Exported) -> None:
     if exported.fusions or exported.notes:
         print(*exported.notes, "", sep="\n")
     if exported.report is not None:
-        show_report(exported.report)
+        for report in exported.reports.values() or [exported.report]:
+            show_report(report)
     else:
         print(f"NOT CHECKED: run `exportkit check {exported.path}`")
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from exportkit.contract.options import GraphOptions
+from exportkit.contract.options import GraphOptions, require_variant
 from exportkit.contract.signature import DECODER, Component, Signature, components
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
@@ -19,6 +19,7 @@ from exportkit.system.files import read_json, require_inside
 FORMAT_VERSION = 2
 MANIFEST = "exportkit.json"
 PARITY = "parity.json"
+TRANSFORMERS_CONFIG = "config.4.0.0.json"  # the model's own, where config.json had to change for transformers.js
 _REQUIRED = ("config.json", "generation_config.json")
 
 
@@ -81,6 +82,16 @@ class GraphFacts:
 
 
 @dataclass
+class OtherVariant:
+    """What a manifest says of each graph but the default."""
+
+    options: GraphOptions
+    spec: DecoderSpec
+    graph: GraphFacts
+    graph_files: dict[str, Digest]
+
+
+@dataclass
 class Manifest:
     format_version: int
     origin: Origin
@@ -91,6 +102,40 @@ class Manifest:
     graph_files: dict[str, Digest]
     other_files: list[str]
     weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
+    other_variants: list[OtherVariant] = field(default_factory=list)
+
+    @property
+    def variants(self) -> list[Manifest]:
+        """A manifest for each graph alone, the default first."""
+        alone = replace(self, other_variants=[])
+        return [alone, *(replace(alone, **vars(each)) for each in self.other_variants)]
+
+    def of_variant(self, name: str | None, folder: Path) -> Manifest:
+        """None is the default."""
+        by_name = {each.options.variant: each for each in self.variants}
+        if name is None:
+            return self.variants[0]
+        require_variant(name)
+        for variant, manifest in by_name.items():
+            if variant == name:
+                return manifest
+        has = (
+            f"only {', '.join(map(str, by_name))}" if self.options.variant else "one graph, exported without --variant"
+        )
+        raise InputError(f"{folder} has no variant {name}, but {has}. Drop --variant, or export with --variant {name}.")
+
+    @property
+    def notes(self) -> list[str]:
+        """For the summary. One that holds for only some variants names them."""
+        variants: dict[str, list[str]] = {}
+        for each in self.variants:
+            for note in each.graph.notes:
+                variants.setdefault(note, []).append(str(each.options.variant))
+        everywhere = 1 + len(self.other_variants)
+        return [note if len(names) >= everywhere else f"{', '.join(names)}: {note}" for note, names in variants.items()]
+
+    def file(self, component: Component) -> str:
+        return component.file(self.options.format, self.options.variant)
 
     @property
     def components(self) -> dict[Component, Signature]:
@@ -99,7 +144,7 @@ class Manifest:
     @property
     def files(self) -> set[str]:
         """Every file that the export wrote."""
-        return {*self.graph_files, *self.other_files, MANIFEST, PARITY}
+        return {*(name for each in self.variants for name in each.graph_files), *self.other_files, MANIFEST, PARITY}
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(TypeAdapter(Manifest).dump_json(self, indent=1) + b"\n")
@@ -121,14 +166,15 @@ class Manifest:
             manifest = TypeAdapter(cls).validate_python(_from_version_1(data) if version == 1 else data)
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{path} is damaged ({brief(error)}). Export the model again.") from error
-        if DECODER.file(manifest.options.format) not in manifest.graph_files:
+        if any(each.file(DECODER) not in each.graph_files for each in manifest.variants):
             raise InputError(f"{path} is damaged (it lists no graph). Export the model again.")
         for name in manifest.files:
             require_inside(name, path)
         return manifest
 
     def onnx_graphs(self, folder: Path) -> list[Path]:
-        return [folder / name for each in self.components if (name := each.file("onnx")) in self.graph_files]
+        names = (each.file("onnx", self.options.variant) for each in self.components)
+        return [folder / name for name in names if name in self.graph_files]
 
     def is_edited(self, folder: Path) -> bool:
         """Whether an ONNX graph was written anew. Weights that changed under the same graph count as damage."""

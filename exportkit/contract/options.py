@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from exportkit.errors import InputError
 from exportkit.targets import DEFAULT, TARGETS, Kernel, Target, TargetName
@@ -17,6 +17,22 @@ Format = Literal["onnx", "pt2"]
 Dtype = Literal["fp32", "fp16"]
 Quantize = Literal["int8", "int4"]
 Logits = Literal["all", "last"]
+Variant = Literal["fp32", "fp16", "q8", "q4", "q4f16"]  # transformers.js's names
+
+
+class Precision(NamedTuple):
+    dtype: Dtype
+    quantize: Quantize | None
+    suffix: str  # of the graph's file
+
+
+VARIANTS: dict[Variant, Precision] = {
+    "fp32": Precision("fp32", None, ""),
+    "fp16": Precision("fp16", None, "_fp16"),
+    "q8": Precision("fp32", "int8", "_quantized"),
+    "q4": Precision("fp32", "int4", "_q4"),
+    "q4f16": Precision("fp16", "int4", "_q4f16"),
+}
 
 
 def as_path(path: PathLike) -> Path:
@@ -59,6 +75,7 @@ class GraphOptions:
     logits: Logits = "all"
     inputs_embeds: bool = False
     hidden_states: bool = False
+    variant: Variant | None = None  # which then gives `dtype` and `quantize`
 
     def __post_init__(self) -> None:
         require_flags(inputs_embeds=self.inputs_embeds, hidden_states=self.hidden_states)
@@ -73,8 +90,8 @@ class GraphOptions:
             raise InputError(
                 f"--quantize needs onnxruntime's MatMulNBits, which --target {self.target} excludes. Drop one."
             )
-        if self.quantize and self.dtype != "fp32":
-            raise InputError("--quantize computes in fp32, so it conflicts with --dtype fp16. Drop one.")
+        if self.variant and not self.runs_on.for_browsers:
+            raise InputError("--variant writes graphs for transformers.js. Add --target web, or use --dtype instead.")
         if self.max_kl is not None and not self.quantize:
             raise InputError("--max-kl is a budget for quantization. Add --quantize int4 or int8, or drop it.")
         _require_bound("--max-kl", self.max_kl)
@@ -86,6 +103,44 @@ class GraphOptions:
     @property
     def rounds_weights(self) -> bool:
         return self.dtype != "fp32" or self.quantize is not None
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """What `export` has to be given for these options."""
+        implied = asdict(GraphOptions(dtype=self.runs_on.default_dtype))
+        if self.variant:
+            implied |= {"dtype": self.dtype, "quantize": self.quantize}
+        return {name: value for name, value in asdict(self).items() if value != implied[name]}
+
+
+def require_variant(name: object) -> None:
+    if name not in get_args(Variant):
+        raise InputError(f"--variant can't be {name!r}. Choose from: {', '.join(VARIANTS)}.")
+
+
+def graphs_for(
+    common: GraphOptions,
+    dtype: Dtype | None,
+    quantize: Quantize | None,
+    max_kl: float | None,
+    variants: str | Iterable[str] | None,
+) -> list[GraphOptions]:
+    """The options of each graph that an export writes. The first is its default."""
+    names = () if variants is None else dict.fromkeys(as_texts("variant", variants))
+    if not names:
+        dtype = common.runs_on.default_dtype if dtype is None else dtype
+        return [replace(common, dtype=dtype, quantize=quantize, max_kl=max_kl)]
+    if dtype is not None or quantize is not None:
+        raise InputError("A --variant names its own precision. Drop --dtype and --quantize.")
+    for name in names:
+        require_variant(name)
+    chosen = {variant: VARIANTS[variant] for name in names for variant in VARIANTS if variant == name}
+    if max_kl is not None and not any(each.quantize for each in chosen.values()):
+        raise InputError("--max-kl is a budget for quantization. Add --variant q8, q4 or q4f16, or drop it.")
+    return [
+        replace(common, dtype=each.dtype, quantize=each.quantize, max_kl=each.quantize and max_kl, variant=variant)
+        for variant, each in chosen.items()
+    ]
 
 
 @dataclass(frozen=True)

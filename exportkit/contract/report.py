@@ -10,6 +10,7 @@ from typing import Any, Literal
 Status = Literal["passed", "failed", "not run"]
 # Two results that are no scenarios. A report lists them only when they fail.
 WEIGHTS, QUALITY = "weights", "quality"
+CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Report:
     max_kl: float | None = None
     notes: list[str] = field(default_factory=list)
     gates: dict[str, float] = field(default_factory=dict)  # `max_kl` and `tolerance`, where the user set them
+    variant: str | None = None
+    providers: list[str] = field(default_factory=lambda: [CPU])
+    fallbacks: dict[str, list[str]] = field(default_factory=dict)  # the nodes that those left to the CPU, by type
 
     @property
     def failures(self) -> list[ScenarioResult]:
@@ -119,6 +123,10 @@ class Report:
             text += f"; KL {kl:.4g} is over the budget of {self.max_kl}" if self.max_kl else f"; the KL is {kl}"
         elif not self.passed and not self.failures:
             text += "; nothing was compared"
+        if self.variant:
+            text += f"; variant {self.variant}"
+        if self.providers != [CPU]:
+            text += f"; on {' and '.join(self.providers)}"
         if self.gates:
             text += f"; with {self.gate_flags}"
         return f"{'PASSED' if self.passed else 'FAILED'}: {text}"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
-from exportkit.contract.options import Format, GraphOptions
+from exportkit.contract.options import VARIANTS, Format, GraphOptions, Variant
 from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import Slot
 
@@ -61,15 +61,20 @@ class Component:
     name: str  # inside its ONNX file
     stem: str  # of its file's name
 
-    def file(self, format: Format) -> str:
-        return f"onnx/{self.stem}.onnx" if format == "onnx" else f"{self.stem}.pt2"
+    def file(self, format: Format, variant: Variant | None = None) -> str:
+        suffix = VARIANTS[variant].suffix if variant else ""
+        return f"onnx/{self.stem}{suffix}.onnx" if format == "onnx" else f"{self.stem}.pt2"
 
 
 DECODER = Component("decoder", "model")
 EMBED_TOKENS = Component("lookup", "embed_tokens")
-ONNX_DATA = "onnx/model.onnx_data"  # the weights of all components, each stored once
 
 _IDS = Port(INPUT_IDS, "int64", (BATCH, SEQUENCE))
+
+
+def data_file(variant: Variant | None, number: int) -> str:
+    """These hold the weights of all components, each stored once."""
+    return f"{DECODER.file('onnx', variant)}_data" + (f"_{number}" if number else "")
 
 
 def decoder_signature(spec: DecoderSpec, options: GraphOptions) -> Signature:

@@ -131,6 +131,7 @@ class Slot:
     name: str
     shape: tuple[int | None, ...]  # as in Layout
     dtype: str = "float32"
+    alias: str | None = None  # in a graph for transformers.js: `conv.3` stands for past_conv.3 and present_conv.3
 
     @cached_property
     def layout(self) -> Layout:
@@ -152,9 +153,9 @@ class Slot:
     @cached_property
     def past(self) -> str:
         """Its name as a graph's input."""
-        return f"past_key_values.{self.key}"
+        return f"past_{self.alias}" if self.alias else f"past_key_values.{self.key}"
 
     @cached_property
     def present(self) -> str:
         """Its name as a graph's output."""
-        return f"present.{self.key}"
+        return f"present_{self.alias}" if self.alias else f"present.{self.key}"

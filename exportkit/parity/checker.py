@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ import transformers
 from exportkit import progress
 from exportkit.contract.manifest import Manifest, QuantizedMatrix
 from exportkit.contract.options import CheckOptions
-from exportkit.contract.report import QUALITY, Report, ScenarioResult
+from exportkit.contract.report import CPU, QUALITY, Report, ScenarioResult
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.loading.source import Source
@@ -22,11 +23,13 @@ from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.quality import ANSWER, measure, refusal
+from exportkit.parity.recorder import Recorder
 from exportkit.parity.scenarios import Scenario, scenarios_for
 from exportkit.parity.sessions import exact_activations, expose_sums, for_checking
 from exportkit.parity.turns import Subject, run_scenarios
 from exportkit.parity.weights.findings import Findings
 from exportkit.runtime.folder import open_folder
+from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner, Tensor
 from exportkit.tasks.probe import Probe, probe
 
@@ -58,7 +61,10 @@ def _tokenized(source: Source, path: Path, prompts: tuple[str, ...]) -> list[Ten
 
 def _require_same_shape(exported: DecoderSpec, model: DecoderSpec, name: str) -> None:
     def outline(spec: DecoderSpec) -> list[str]:
-        states = [f"{slot.past} of shape {list(slot.shape)}".replace("None", "length") for slot in spec.slots]
+        states = [
+            f"{replace(slot, alias=None).past} of shape {list(slot.shape)}".replace("None", "length")
+            for slot in spec.slots
+        ]
         return [f"a vocabulary of {spec.vocab_size}", f"width {spec.embedding_size}", f"{len(states)} states", *states]
 
     for ours, theirs in zip(outline(exported), outline(model), strict=False):
@@ -79,8 +85,12 @@ def _measuring(report: Report) -> Iterator[None]:
 class Checker:
     """Checks one graph against one source. The eager model is loaded for each of its turns, and probed once."""
 
-    def __init__(self, source: Source, path: Path, options: CheckOptions) -> None:
-        self.source, self._path, self.options = source, path, options
+    def __init__(
+        self, source: Source, path: Path, options: CheckOptions, providers: Sequence[Provider] = (CPU,)
+    ) -> None:
+        self.source, self.path, self.options = source, path, options
+        self.settings = for_checking(source.parameter_count, providers)
+        self._fallbacks: dict[str, list[str]] = {}
         self._prompts = _tokenized(source, path, options.prompts)
         self._probe: Probe | None = None
         self._manifest: Manifest | None = None
@@ -128,12 +138,21 @@ class Checker:
 
         return Tie(read_contents(files), listed, self.options)
 
+    def _placed(self, open_graph: Callable[[], Runner]) -> Runner:
+        """Open the graph, and note which of its nodes the providers leave to the CPU."""
+        runner = open_graph()
+        if not self.settings.is_cpu:
+            self._fallbacks = nodes_on_cpu(runner.session, self.settings.names)  # type: ignore[attr-defined]
+        return runner
+
     def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None) -> Report:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
-        report = Report(str(self._path), self.source.name, *subject.tolerance, gates=self.options.gates)
+        report = Report(str(self.path), self.source.name, *subject.tolerance, gates=self.options.gates)
         report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
         reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
+        subject = replace(subject, open=partial(self._placed, subject.open))
         report.scenarios = run_scenarios(reference, subject, self.scenarios)
+        report.providers, report.fallbacks = self.settings.names, self._fallbacks
         if self._probed.cache_failure:
             report.notes.append(
                 f"The unpatched model can't use a cache ({self._probed.cache_failure}), so the reference is its pass "
@@ -187,19 +206,19 @@ class Checker:
 
         progress.step("Measuring the quality")
         if self._manifest:
-            tokenizer = load_tokenizer(self._path, self.source.trust_remote_code)
+            tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
             label, ids = held_out(tokenizer, self._manifest.spec, self._manifest.options.logits == "last")
         else:
-            label, ids = held_out(_tokenizer(self.source, self._path), self._probed.spec, stepwise=False)
+            label, ids = held_out(_tokenizer(self.source, self.path), self._probed.spec, stepwise=False)
             # other tools end their rotation tables there
             ids = ids[:, : getattr(self.source.config.get_text_config(), "max_position_embeddings", None)]
         (report.quality,) = measure(self.open_eager, deployed, [(label, ids, 0)])
 
-    def of_export(self, manifest: Manifest, *, fresh: bool) -> Report:
+    def of_export(self, manifest: Manifest, *, fresh: bool, recorder: Recorder | None = None) -> Report:
         """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
         tie = None
         if manifest.options.rounds_weights:
-            tie = self._tie(manifest.onnx_graphs(self._path), manifest.graph.quantized)
+            tie = self._tie(manifest.onnx_graphs(self.path), manifest.graph.quantized)
         findings = tie or Findings()
         if manifest.weights and not fresh:
             findings.compare_fingerprints(self.source.skeleton(), manifest.weights)
@@ -209,14 +228,14 @@ class Checker:
                 f"This folder is of format version 1, which has no fingerprints, so only {compared} tie it to the "
                 "model's weights. A change smaller than the rounding can go unseen: export again to rule it out."
             )
-        report = self._of_folder(manifest, tie)
+        report = self._of_folder(manifest, tie, recorder)
         if not tie:
             findings.add_to(report)
         return report
 
     def of_edited_export(self, manifest: Manifest) -> Report:
         """`manifest` says only what still holds. No stage of exporting is blamed for what the user has changed."""
-        tie = self._tie(manifest.onnx_graphs(self._path), None)
+        tie = self._tie(manifest.onnx_graphs(self.path), None)
         tie.notes.append(
             "The graph was edited after the export. `load` takes it with --allow-edits (allow_edits=True)."
         )
@@ -224,12 +243,14 @@ class Checker:
             tie.compare_fingerprints(self.source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
-    def _of_folder(self, manifest: Manifest, tie: Tie | None) -> Report:
+    def _of_folder(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None = None) -> Report:
         self._manifest, options = manifest, manifest.options
-        opened = partial(open_folder, self._path, manifest, for_checking(self.source.parameter_count))
+        opened = partial(open_folder, self.path, manifest, self.settings)
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
-        report = self._report(Subject(exact, self._tolerance(options.dtype), inside, manifest), opened, tie)
+        subject = Subject(exact, self._tolerance(options.dtype), inside, manifest, recorder.offer if recorder else None)
+        report = self._report(subject, opened, tie)
+        report.variant = options.variant
         if options.runs_on.appends_by_row:
             report.notes.append(
                 f"Several new tokens onto a filled cache ran a row at a time, as the {options.target} target needs."
@@ -239,10 +260,10 @@ class Checker:
     def of_other_graph(self) -> Report:
         from exportkit.parity.foreign.runner import ForeignGraphs
 
-        graphs = ForeignGraphs(self._path)
+        graphs = ForeignGraphs(self.path)
         spec = self._probed.spec
         graphs.require_fit(spec, self.source.name)
         tie = self._tie(graphs.files, None)
-        opened = partial(graphs.open, spec, for_checking(self.source.parameter_count))
+        opened = partial(graphs.open, spec, self.settings)
         exact = partial(opened, exact_activations) if tie.contents.matrices else opened
         return self._report(Subject(exact, self._tolerance(graphs.precision), partial(exact, expose_sums)), opened, tie)

@@ -23,7 +23,7 @@ class Tolerance(NamedTuple):
 # fp32 rounding is mostly below 1e-5, but reaches 5e-4 in the last layer of pythia-70m, whose attention scores are
 # huge. A wrong epsilon is only 1e-4, so the limit alone would let it through.
 TOLERANCE = {"fp32": Tolerance(1e-3, 1e-4), "fp16": Tolerance(2e-2, 2e-2)}
-_FORBIDDEN = -1e30  # a logit below this rules a token out, and says nothing of the others' scale
+FORBIDDEN = -1e30  # a logit below this rules a token out, and says nothing of the others' scale
 _MOST_TOKENS = 128  # of one step whose logits are kept for comparing
 
 
@@ -41,8 +41,8 @@ def difference(actual: Tensor, expected: Tensor) -> Difference:
         return INCOMPARABLE
     actual, expected = actual.float(), expected.float()
     lowest, highest = map(float, expected.aminmax())
-    if lowest < _FORBIDDEN:
-        agreed = (expected < _FORBIDDEN) & (actual < _FORBIDDEN)
+    if lowest < FORBIDDEN:
+        agreed = (expected < FORBIDDEN) & (actual < FORBIDDEN)
         actual, expected = actual.masked_fill(agreed, 0), expected.masked_fill(agreed, 0)
         lowest, highest = map(float, expected.aminmax())
     absolute = float((actual - expected).abs_().max())

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from exportkit.contract.report import CPU
+from exportkit.runtime.providers import Provider
 from exportkit.runtime.session import SessionSettings
 
 if TYPE_CHECKING:
@@ -12,9 +15,9 @@ if TYPE_CHECKING:
 _SMALL_MODEL = 2e8  # parameters
 
 
-def for_checking(parameters: int) -> SessionSettings:
+def for_checking(parameters: int, providers: Sequence[Provider] = (CPU,)) -> SessionSettings:
     """A check takes few steps, and its memory must stay near one copy of a large model."""
-    return SessionSettings(repack=parameters < _SMALL_MODEL, spin=False)
+    return SessionSettings(providers, repack=parameters < _SMALL_MODEL, spin=False)
 
 
 def _sums(node: onnx.NodeProto) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -37,6 +37,7 @@ class Subject:
     tolerance: Tolerance
     open_inside: Callable[[], Runner] | None = None  # a runner that also returns its activations
     manifest: Manifest | None = None  # of a folder that `load` would run
+    on_passed: Callable[[Scenario, Sequence[Output]], None] | None = None  # is given eager's outputs
 
 
 @dataclass
@@ -208,6 +209,9 @@ def run_scenarios(
             break
         make_scenarios = among(make_scenarios, again)
     results = [case.result() for case in cases.values()]
+    for case, result in zip(cases.values(), results, strict=True):
+        if subject.on_passed and result.status == "passed":
+            subject.on_passed(case.scenario, case.reference.outputs)
     if subject.open_inside and any(result.divergence for result in results):
         progress.step("Looking for the layer at fault")
         inside = subject.open_inside()

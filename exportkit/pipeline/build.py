@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from exportkit.contract.manifest import Digest, Manifest
+from exportkit import progress
+from exportkit.contract.manifest import Digest, Manifest, OtherVariant
+from exportkit.contract.options import GraphOptions
 from exportkit.pipeline.products import Job, Probed, Traced
-from exportkit.pipeline.stages import run_stages
+from exportkit.pipeline.stages import TRACED, run_stages
 from exportkit.system.resources import require_disk
+from exportkit.writing.browser import write_for_browsers
 from exportkit.writing.configs import write_configs, write_genai_config, write_tokenizer
 
 _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
@@ -18,20 +23,40 @@ def _files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def build(job: Job, traced: Traced | None = None) -> Manifest:
-    """`traced` may come from another job on the same source, whose options differ only in target and precision."""
-    source, options, folder = job.source, job.options, job.folder
-    size = source.parameter_count * _BYTES_PER_PARAMETER[options.quantize or options.dtype]
-    require_disk(folder, int(size) + _OTHER_FILES)
-    write_tokenizer(source, folder)
-    write_configs(source, options, folder)
-    settings = _files(folder)
+def _build_graph(job: Job, traced: Traced | None) -> Manifest:
+    if job.options.variant:
+        progress.step(f"Building the {job.options.variant} variant")
+    before = _files(job.folder)
     product = run_stages(job, traced=traced)
     assert not isinstance(product, Probed)
     manifest = product.write(job)
-    manifest.graph.notes[:0] = [*source.notes, *(guard.note for guard in manifest.spec.guards)]
-    manifest.graph_files = {name: Digest.of(folder / name) for name in _files(folder) if name not in settings}
+    manifest.graph.notes[:0] = [*job.source.notes, *(guard.note for guard in manifest.spec.guards)]
+    manifest.graph_files = {name: Digest.of(job.folder / name) for name in _files(job.folder) if name not in before}
+    return manifest
+
+
+def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions] = ()) -> Manifest:
+    """`others` are further variants, made from the same trace.
+
+    `traced` may come from another job on the same source, whose options differ only in target and precision.
+    """
+    source, options, folder = job.source, job.options, job.folder
+    bytes_each = sum(_BYTES_PER_PARAMETER[each.quantize or each.dtype] for each in (options, *others))
+    require_disk(folder, int(source.parameter_count * bytes_each) + _OTHER_FILES)
+    write_tokenizer(source, folder)
+    write_configs(source, options, folder)
+    if others and traced is None:
+        product = run_stages(job, until=TRACED)
+        assert isinstance(product, Traced)
+        traced = product
+    manifest = _build_graph(job, traced)
+    for each in others:
+        other = _build_graph(replace(job, options=each), traced)
+        manifest.other_variants.append(OtherVariant(each, other.spec, other.graph, other.graph_files))
+        manifest.weights |= other.weights
     write_genai_config(source, manifest, folder)
-    manifest.other_files = [name for name in _files(folder) if name not in manifest.graph_files]
+    if options.runs_on.for_browsers:
+        write_for_browsers(manifest, folder)
+    manifest.other_files = [name for name in _files(folder) if name not in manifest.files]
     manifest.write(folder)
     return manifest

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 from collections.abc import Mapping
 
@@ -13,9 +12,9 @@ from exportkit.contract.report import QUALITY, WEIGHTS, Report
 def _command(*words: str, options: Mapping[str, object]) -> str:
     flags: list[str] = []
     for name, value in options.items():
-        if value:
-            flag = "--" + name.replace("_", "-")
-            flags += [flag] if value is True else [flag, str(value)]
+        flag = "--" + name.replace("_", "-")
+        for each in filter(None, value if isinstance(value, list) else [value]):
+            flags += [flag] if each is True else [flag, str(each)]
     return shlex.join(["exportkit", *words, *flags])
 
 
@@ -31,9 +30,7 @@ def add_replays(
     folder = f"{report.graph}-unchecked" if unpublished else report.graph
     before = ""
     if unpublished:
-        changed = {
-            key: value for key, value in dataclasses.asdict(unpublished).items() if value != getattr(GraphOptions, key)
-        }
+        changed = unpublished.arguments
         if model is None:
             before = _call("export", "model", repr(folder), "check=False", options=changed | {"force": True}) + "; "
         else:

@@ -21,7 +21,7 @@ from exportkit.lowering.translate import translate
 from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.quality import Expected, score
 from exportkit.pipeline.products import Job, Lowered, Probed, Product, Traced
-from exportkit.precision.half import choose_half
+from exportkit.precision.half import choose_half, measure_ranges
 from exportkit.precision.products import respell_products
 from exportkit.precision.quantizer import Quantizer
 from exportkit.precision.streaming import Streaming
@@ -73,7 +73,7 @@ def _halve(job: Job, lowered: Lowered) -> Lowered:
     run_passes(lowered.graph, [respell_products])
     progress.step("Measuring the range of the activations")
     ids = texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec)
-    lowered.store(job, [choose_half(lowered.graph, lowered.traced.skeleton, ids)])
+    lowered.store(job, [choose_half(lowered.graph, measure_ranges(lowered.traced.skeleton, ids))])
     return lowered
 
 
@@ -83,7 +83,7 @@ def _quantize(job: Job, lowered: Lowered) -> Lowered:
     run_passes(lowered.graph, [respell_products])
     with tempfile.TemporaryDirectory(dir=job.folder.parent) as scratch:
         quantizer = Quantizer(lowered.graph, skeleton, lambda: texts.calibration(tokenizer, spec), Path(scratch))
-        lowered.store(job, [quantizer.apply_to(lowered.graph)])
+        lowered.store(job, quantizer.apply_to(lowered.graph))
         if job.options.max_kl is None:
             return lowered
         label, ids = texts.held_out(tokenizer, spec, stepwise=job.options.logits == "last")
@@ -107,11 +107,11 @@ def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, expected: E
             )
         lowered = FUSED.run(job, STANDARD.run(job, lowered.traced))
         run_passes(lowered.graph, [respell_products])
-        lowered.store(job, [quantizer.apply_to(lowered.graph)])
+        lowered.store(job, quantizer.apply_to(lowered.graph))
 
 
 def _in_fp32(options: GraphOptions) -> GraphOptions:
-    return replace(options, dtype="fp32", quantize=None, max_kl=None)
+    return replace(options, dtype="fp32", quantize=None, max_kl=None, variant=None)
 
 
 def _in_torch(options: GraphOptions) -> GraphOptions:
@@ -132,7 +132,7 @@ STANDARD = Stage("standard ONNX", _translate, _is_onnx, _in_standard_onnx)
 FUSED = Stage(
     "fused ONNX", _lower_for_target, lambda options: _is_onnx(options) and not options.runs_on.is_standard, _in_fp32
 )
-HALF = Stage("fp16", _halve, lambda options: options.dtype == "fp16")
+HALF = Stage("fp16", _halve, lambda options: options.dtype == "fp16" and not options.quantize)
 QUANTIZED = Stage("quantized", _quantize, lambda options: options.quantize is not None)
 
 AnyStage = Stage[Any, Any]

@@ -28,7 +28,7 @@ _CARRIERS = ("Split", "Reshape", "Transpose")
 
 
 @dataclass
-class _Ranges:
+class Ranges:
     """The largest values that calibration saw, in fp32."""
 
     products: dict[Weight, float] = field(default_factory=dict)  # into or out of each weight's product
@@ -47,8 +47,8 @@ def _largest(values: Tensor) -> float:
     return float(values.abs().max()) if values.numel() else 0.0
 
 
-def _measured(skeleton: Skeleton, ids: Tensor) -> _Ranges:
-    ranges = _Ranges()
+def measure_ranges(skeleton: Skeleton, ids: Tensor) -> Ranges:
+    ranges = Ranges()
     watching = partial(Streaming, skeleton, on_input=ranges.note_product, on_output=ranges.note_product)
     for batch in ids[: 4 * _ROWS].split(_ROWS):
         try:
@@ -61,12 +61,9 @@ def _measured(skeleton: Skeleton, ids: Tensor) -> _Ranges:
     return ranges
 
 
-def choose_half(graph: Graph, skeleton: Skeleton, ids: Tensor) -> Pass:
-    """Choose the weights that fp16 can hold, with all that passes through them on these tokens.
-
-    Returns the pass that stores them so.
-    """
-    ranges, unseen = _measured(skeleton, ids), []
+def fitting_half(graph: Graph, ranges: Ranges) -> set[Weight]:
+    """The weights that fp16 can hold, with all that passes through them. The summary names the others."""
+    fitting, unseen, stays = set(), [], "computes" if graph.options.quantize else "stays"
     for each in compressible(graph):
         if each.weight not in ranges.products and not each.is_table:
             unseen.append(each.weight)
@@ -74,12 +71,18 @@ def choose_half(graph: Graph, skeleton: Skeleton, ids: Tensor) -> Pass:
         largest = max(_largest(part) for _, part in chunks_of(Matrix(each.weight)))
         reach = max(largest, ranges.products.get(each.weight, 0.0))
         if reach <= LIMIT:
-            graph.storage[each.weight] = Storage.FP16
+            fitting.add(each.weight)
         elif each.weight in ranges.products:
-            graph.note(f"{each.weight.name} stays in fp32: its values reach {reach:.3g}, near fp16's limit.")
+            graph.note(f"{each.weight.name} {stays} in fp32: its values reach {reach:.3g}, near fp16's limit.")
+    note_kept(graph, unseen, "fp32 arithmetic" if graph.options.quantize else "fp32", UNSEEN)
+    return fitting
+
+
+def choose_half(graph: Graph, ranges: Ranges) -> Pass:
+    """Give those weights fp16 storage. Returns the pass that stores them so."""
+    graph.storage |= dict.fromkeys(fitting_half(graph, ranges), Storage.FP16)
     note_incompressible(graph)
-    note_kept(graph, unseen, "fp32", UNSEEN)
-    return partial(_halve, ranges=ranges)
+    return partial(halve, ranges=ranges)
 
 
 def _before_widening(value: Value) -> Value | None:
@@ -88,7 +91,7 @@ def _before_widening(value: Value) -> Value | None:
     return cast.inputs[0] if cast and cast.inputs[0].dtype == HALF else None
 
 
-def _to_half(g: Emitter, value: Value) -> Value:
+def to_half(g: Emitter, value: Value) -> Value:
     return _before_widening(value) or g.cast(value, HALF)
 
 
@@ -96,7 +99,7 @@ def _run_in_half(graph: Graph, node: ir.Node) -> None:
     """Give a node fp16 inputs, and widen its outputs for their readers."""
     g = graph.g
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    inputs = [each if each is None or each.dtype != FLOAT else _to_half(g, each) for each in node.inputs]
+    inputs = [each if each is None or each.dtype != FLOAT else to_half(g, each) for each in node.inputs]
     outputs = g.node(f"{node.domain}::{node.op_type}", inputs, len(node.outputs), **attributes)
     for old, new in zip(node.outputs, outputs, strict=True):
         graph.replace(old, g.cast(typed(new, HALF, old.meta.get("dims")), FLOAT))
@@ -125,7 +128,7 @@ def _halve_cache(graph: Graph) -> None:
             node.replace_input_with(gqa.Input.ATTENTION_BIAS, within_half(g, bias))
         _run_in_half(graph, node)
     for slot in slots:
-        g.graph.outputs[graph.output_names.index(slot.present)] = _to_half(g, graph.output(slot.present))
+        g.graph.outputs[graph.output_names.index(slot.present)] = to_half(g, graph.output(slot.present))
 
 
 def _has_bias_beside_sink(node: ir.Node) -> bool:
@@ -140,7 +143,8 @@ def _can_run_in_half(node: ir.Node) -> bool:
     return _before_widening(operands(node)[0]) is not None
 
 
-def _halve(graph: Graph, ranges: _Ranges) -> bool:
+def halve(graph: Graph, ranges: Ranges) -> bool:
+    """The weights whose storage is fp16, the changes of layout after an fp16 result, attention and its cache."""
     for value in graph.weights():
         if graph.storage_of(value) is Storage.FP16:
             half = _halved(graph, value)

@@ -1,4 +1,4 @@
-"""int8 and int4: choose each matrix's storage, and give the pass that stores it so."""
+"""int8 and int4: choose each matrix's storage, and give the passes that store it so."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Pass
 from exportkit.precision.allocation import Allocation
 from exportkit.precision.calibrate import Calibration
+from exportkit.precision.half import fitting_half, halve, measure_ranges
 from exportkit.precision.nbits import store_in_blocks
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept
 
@@ -32,12 +33,16 @@ class Quantizer:
         narrowest = {each.weight: min(costs.get(each.weight, [Storage.INT8])) for each in matrices}
         self.allocation = Allocation(narrowest, costs)
         self.allocation.raise_most_sensitive()
+        self._ranges = measure_ranges(skeleton, text()) if options.dtype == "fp16" else None
 
-    def apply_to(self, graph: Graph) -> Pass:
+    def apply_to(self, graph: Graph) -> list[Pass]:
         graph.storage = dict(self.allocation.storage)
         note_incompressible(graph)
         if self._is_calibrated:
             products = (each.weight for each in compressible(graph) if not each.is_table)
             note_kept(graph, (weight for weight in products if weight not in self.allocation.costs), "8 bits", UNSEEN)
         graph.note(f"Of the matrices' weights: {self.allocation}.")
-        return partial(store_in_blocks, calibration=self._calibration)
+        in_blocks = partial(store_in_blocks, calibration=self._calibration)
+        if self._ranges is None:
+            return [partial(in_blocks, in_half=set())]
+        return [partial(in_blocks, in_half=fitting_half(graph, self._ranges)), partial(halve, ranges=self._ranges)]

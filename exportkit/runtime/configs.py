@@ -10,6 +10,7 @@ import transformers
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from exportkit.compat.transformers import config_from_json, mark_as_final
+from exportkit.contract.manifest import TRANSFORMERS_CONFIG
 from exportkit.errors import InputError, brief
 from exportkit.system.files import read_json
 
@@ -36,6 +37,8 @@ def read_config(folder: Path) -> transformers.PretrainedConfig:
     """Never custom code: for a type that transformers lacks, generation needs only the plain fields."""
     path = folder / "config.json"
     data = read_json(path)
+    if data.get("configuration_files") == [TRANSFORMERS_CONFIG]:  # transformers' own way to point to another file
+        data = read_json(path := folder / TRANSFORMERS_CONFIG)
     model_type = data.get("model_type")
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         kind = transformers.CONFIG_MAPPING[model_type]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from onnxruntime import InferenceSession, OrtValue
 
-from exportkit.runtime.providers import CPU
+from exportkit.contract.report import CPU
 
 Held: TypeAlias = np.ndarray | OrtValue  # a tensor on the host, or on a device
 

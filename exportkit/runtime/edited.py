@@ -43,11 +43,11 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
     for path, each in graphs.items():
         _require_weights(each, path)
     manifest.verify_settings(folder)
-    graph = graphs[folder / DECODER.file("onnx")]
+    graph = graphs[folder / manifest.file(DECODER)]
     constants = {tensor.name for tensor in graph.initializer}
     inputs = {info.name: info for info in graph.input if info.name not in constants}
     outputs = {info.name: info for info in graph.output}
-    _require_names(manifest, set(inputs), set(outputs), folder / DECODER.file("onnx"))
+    _require_names(manifest, set(inputs), set(outputs), folder / manifest.file(DECODER))
     slots = tuple(replace(slot, dtype=Declared.of(inputs[slot.past]).dtype.name) for slot in manifest.spec.slots)
     is_half = any(slot.dtype == np.float16 for slot in slots) or any(
         tensor.data_type == onnx.TensorProto.FLOAT16 and len(tensor.dims) > 1 for tensor in graph.initializer

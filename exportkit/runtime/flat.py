@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 
+from exportkit.contract.manifest import Manifest
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import decoder_signature
+from exportkit.contract.signature import DECODER, EMBED_TOKENS, decoder_signature
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
+from exportkit.runtime.session import SessionSettings
 from exportkit.system.modes import plain_torch
 
 
@@ -45,3 +47,13 @@ def load_program(path: Path) -> torch.nn.Module:
             f"torch {torch.__version__} can't load {path} ({brief(error)}). Install the torch version that "
             "exportkit.json names, or export the model again."
         ) from error
+
+
+def open_programs(
+    folder: Path, manifest: Manifest, settings: SessionSettings
+) -> tuple[torch.nn.Module, torch.nn.Module | None]:
+    """The decoder of a .pt2 export, and its lookup from token ids if it has one."""
+    if not settings.is_cpu:
+        raise InputError(f"`providers` are onnxruntime's, and {folder} holds a .pt2 program. Drop the argument.")
+    lookup = load_program(folder / manifest.file(EMBED_TOKENS)) if EMBED_TOKENS in manifest.components else None
+    return load_program(folder / manifest.file(DECODER)), lookup

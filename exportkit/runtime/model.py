@@ -29,8 +29,10 @@ from exportkit.runtime.inputs import (
     refuse_others,
     require_appending,
 )
+from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import SessionSettings
+from exportkit.runtime.verify import require_verified
 from exportkit.system.threads import torch_threads
 
 
@@ -53,11 +55,13 @@ _prompt: ContextVar[range] = ContextVar("prompt", default=_NO_PROMPT)
 class ExportedModel(GeneratingModule):
     """What `exportkit.load` returns. Several threads may use one at once, each with its own cache."""
 
-    def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings, verify: bool) -> None:
         super().__init__()
         self._manifest = manifest
         self.config, self.generation_config = read_config(folder), read_generation_config(folder)
         self._runner = open_folder(folder, manifest, settings)
+        if verify and not settings.is_cpu and isinstance(self._runner, OnnxRunner):
+            require_verified(folder, manifest, settings, self._runner.session, self._runner.embedder)
         self._shared = manifest.graph.shares_buffer
         # torch's idle threads spin after each sampling step, on the cores that onnxruntime needs
         self._torch_threads = settings.threads if manifest.options.format == "pt2" else 1

@@ -10,10 +10,10 @@ import torch
 from onnxruntime import InferenceSession
 
 from exportkit.contract.manifest import Manifest
+from exportkit.contract.report import CPU
 from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.held import DeviceState
-from exportkit.runtime.providers import CPU
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
 from exportkit.targets import group_query_attention as gqa
 
@@ -24,7 +24,7 @@ def _embeddings(embedder: InferenceSession, ids: Tensor) -> Tensor:
 
 class OnnxRunner:
     def __init__(self, session: InferenceSession, manifest: Manifest, embedder: InferenceSession | None) -> None:
-        self.session, self.spec = session, manifest.spec
+        self.session, self.embedder, self.spec = session, embedder, manifest.spec
         self.lookup = partial(_embeddings, embedder) if embedder else None
         self.last_only = manifest.options.logits == "last"
         self._names = [output.name for output in session.get_outputs()]

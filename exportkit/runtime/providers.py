@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 import onnxruntime
 
+from exportkit.contract.report import CPU
 from exportkit.errors import InputError, brief
 
 Provider = str | tuple[str, dict[str, object]]  # a name, or a name and its options
 
-CPU, WEBGPU = "CPUExecutionProvider", "WebGpuExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
 _PLUGINS = {WEBGPU: "onnxruntime_ep_webgpu"}  # providers that come as a Python package, beside any onnxruntime
 
 

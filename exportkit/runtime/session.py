@@ -9,11 +9,16 @@ from pathlib import Path
 import onnxruntime
 from packaging.version import Version
 
+from exportkit.contract.manifest import Manifest
 from exportkit.contract.options import GraphOptions
+from exportkit.contract.report import CPU
+from exportkit.contract.signature import DECODER, EMBED_TOKENS
 from exportkit.errors import InputError, brief
 from exportkit.runtime.graph_file import GraphEdit, read_graph
-from exportkit.runtime.providers import CPU, Provider, name_of
+from exportkit.runtime.providers import WEBGPU, Provider, name_of
 from exportkit.targets import STANDARD, TARGETS
+
+_BARRED = "causal=0"  # in WebGPU's error for the node that `lowering/passes/webgpu.py` adds
 
 
 @dataclass(frozen=True)
@@ -82,9 +87,25 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> on
     try:
         session = onnxruntime.InferenceSession(source, options, list(settings.providers), enable_fallback=False)
     except Exception as error:
+        if WEBGPU in settings.names and _BARRED in str(error):
+            raise InputError(
+                f"{path} refuses to load on WebGPU, whose attention ignores the positions or the softcap that it "
+                "needs. Export with --target web."
+            ) from error
         raise InputError(
             f"onnxruntime {onnxruntime.__version__} can't load {path}: {brief(error)} Upgrade it, or export again."
         ) from error
     if failed := [name for name in settings.names if name not in session.get_providers()]:
         raise InputError(f"{failed[0]} is installed but did not start. Check its drivers and libraries, or use {CPU}.")
     return session
+
+
+def open_sessions(
+    folder: Path, manifest: Manifest, settings: SessionSettings, *edits: GraphEdit
+) -> tuple[onnxruntime.InferenceSession, onnxruntime.InferenceSession | None]:
+    """The decoder of an ONNX export, and its lookup from token ids if it has one."""
+    require_onnxruntime(manifest.graph.min_onnxruntime)
+    embedder = None
+    if EMBED_TOKENS in manifest.components:
+        embedder = open_session(folder / manifest.file(EMBED_TOKENS), SessionSettings(threads=1))
+    return open_session(folder / manifest.file(DECODER), settings, *edits), embedder

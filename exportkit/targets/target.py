@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from packaging.version import Version
 
@@ -29,6 +30,8 @@ class Target:
     kernels: frozenset[Kernel]
     oldest_onnxruntime: str  # also decides for which types the standard operators are taken to have a kernel
     needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
+    default_dtype: Literal["fp32", "fp16"] = "fp32"
+    for_browsers: bool = False  # its graphs are right on WebGPU, and its folder is one for transformers.js
 
     def has(self, kernel: Kernel) -> bool:
         return kernel in self.kernels

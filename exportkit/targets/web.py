@@ -1,4 +1,4 @@
-"""The kernels of the onnxruntime that transformers.js ships."""
+"""The kernels of the onnxruntime that transformers.js ships, on WASM and on WebGPU."""
 
 from exportkit.targets.target import Kernel, Target
 
@@ -6,4 +6,5 @@ WEB = Target(
     "web",
     frozenset({Kernel.RMS_NORM, Kernel.ROTARY, Kernel.ATTENTION, Kernel.BLOCK_PRODUCT}),
     oldest_onnxruntime="1.23",
+    for_browsers=True,
 )

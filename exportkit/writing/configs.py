@@ -27,7 +27,7 @@ def _public(data: object) -> object:
     return data
 
 
-def _write_json(path: Path, data: dict[str, object]) -> None:
+def write_json(path: Path, data: dict[str, object]) -> None:
     path.write_bytes(json.dumps(_public(data), indent=2, ensure_ascii=False).encode() + b"\n")
 
 
@@ -51,7 +51,7 @@ def write_tokenizer(source: Source, folder: Path) -> None:
     data = read_json(settings)
     if (folder / "chat_template.jinja").is_file():  # transformers.js reads the template only from here
         data["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    _write_json(settings, data)
+    write_json(settings, data)
 
 
 def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
@@ -59,8 +59,8 @@ def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
     config.pop("auto_map", None)  # the graph replaces the model's code
     if options.format == "onnx":
         config["transformers.js_config"] = {"use_external_data_format": True, "dtype": "fp32"}
-    _write_json(folder / "config.json", config)
-    _write_json(folder / "generation_config.json", json.loads(source.generation_config.to_json_string()))
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", json.loads(source.generation_config.to_json_string()))
 
 
 def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None:
@@ -98,4 +98,4 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> None
     search = {name: value for name in sampling if (value := getattr(generation, name, None)) is not None}
     search |= {"max_length": context, "past_present_share_buffer": manifest.graph.shares_buffer}
     model |= {name: token for name, token in tokens.items() if token is not None}
-    _write_json(folder / "genai_config.json", {"model": model, "search": search})
+    write_json(folder / "genai_config.json", {"model": model, "search": search})

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from exportkit.contract.signature import ONNX_DATA, components
+from exportkit.contract.options import GraphOptions
+from exportkit.contract.signature import components, data_file
 from exportkit.lowering.emitter import FLOAT, Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
 from exportkit.targets import group_query_attention as gqa
+from exportkit.writing.transformers_js import with_aliases
 
 _INLINE = 1024  # bytes; onnxruntime's shape inference can't read external constants
 _PAGE = 4096  # a tensor that starts on one can be mapped instead of copied
+_BROWSER_FILE = 2**30  # bytes; a page reads each data file into one array
 _MAPPED = 16 * _PAGE  # bytes; a smaller tensor is not worth the padding
 
 
@@ -45,25 +49,54 @@ def _describe(graph: Graph) -> None:
     graph.spec = replace(spec, slots=tuple(slots))
 
 
-def _write_weights(initializers: Iterable[Value], path: Path) -> None:
-    """One file for all components, which `ir.save` can't write: it would store a tied table once for each."""
+def _rename_states(graph: Graph) -> None:
+    """For transformers.js. Only a variant gets its names, since those of a plain export are promised."""
+    slots = with_aliases(graph.spec.slots)
+    for old, new in zip(graph.spec.slots, slots, strict=True):
+        graph.inputs[new.past] = graph.inputs.pop(old.past)
+        graph.inputs[new.past].name = new.past
+        graph.output_names[graph.output_names.index(old.present)] = new.present
+    graph.spec = replace(graph.spec, slots=slots)
+
+
+def _by_file(tensors: dict[Value, ir.TensorProtocol], most: float) -> Iterator[list[Value]]:
+    """Runs of at most `most` bytes, padding included. A larger tensor has a file to itself."""
+    run: list[Value] = []
+    size = 0
+    for value, tensor in tensors.items():
+        if run and size + _PAGE + tensor.nbytes > most:
+            yield run
+            run, size = [], 0
+        run.append(value)
+        size += _PAGE + tensor.nbytes
+    yield run
+
+
+def _write_weights(initializers: Iterable[Value], folder: Path, options: GraphOptions) -> None:
+    """The same files for all components, which `ir.save` can't write: it would store a tied table once for each."""
     tensors = {
         value: tensor for value in initializers if (tensor := value.const_value) is not None and tensor.nbytes > _INLINE
     }
     # The small ones lie unpadded. With the widest types first, each still starts on a multiple of its type's size.
     small = [value for value, tensor in tensors.items() if tensor.nbytes <= _MAPPED]
     small.sort(key=lambda value: -tensors[value].dtype.itemsize)
-    ordered = list(dict.fromkeys([*small, *tensors]))
-    path.parent.mkdir(exist_ok=True)
-    stored = ir.external_data.convert_tensors_to_external(
-        [tensors[value] for value in ordered], path.parent, path.name, alignment=_PAGE, align_threshold=_MAPPED
-    )
-    for value, tensor in zip(ordered, stored, strict=True):
-        value.const_value = tensor
+    ordered = {value: tensors[value] for value in (*small, *tensors)}
+    for stale in folder.glob(f"{data_file(options.variant, 0)}_*"):  # of an earlier attempt at a KL budget
+        stale.unlink()
+    for number, run in enumerate(_by_file(ordered, _BROWSER_FILE if options.runs_on.for_browsers else math.inf)):
+        path = folder / data_file(options.variant, number)
+        path.parent.mkdir(exist_ok=True)
+        stored = ir.external_data.convert_tensors_to_external(
+            [tensors[value] for value in run], path.parent, path.name, alignment=_PAGE, align_threshold=_MAPPED
+        )
+        for value, tensor in zip(run, stored, strict=True):
+            value.const_value = tensor
 
 
 def write_onnx(graph: Graph, folder: Path) -> None:
     _describe(graph)
+    if graph.options.variant:
+        _rename_states(graph)
     outputs = _public_outputs(graph)
     models = {
         component: extracted(
@@ -74,8 +107,8 @@ def write_onnx(graph: Graph, folder: Path) -> None:
         for component, signature in components(graph.spec, graph.options).items()
     }
     initializers = (value for model in models.values() for value in model.graph.initializers.values())
-    _write_weights(initializers, folder / ONNX_DATA)
+    _write_weights(initializers, folder, graph.options)
     for component, model in models.items():
         proto = ir.to_proto(model)
         del proto.graph.value_info[:]
-        (folder / component.file("onnx")).write_bytes(proto.SerializeToString())
+        (folder / component.file("onnx", graph.options.variant)).write_bytes(proto.SerializeToString())

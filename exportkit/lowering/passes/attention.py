@@ -67,6 +67,7 @@ def _check(graph: Graph, node: ir.Node) -> None:
     require(dims(value) == dims(key), "its keys and values differ in width")
     require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
     require(dims(attention.query)[1] % dims(key)[1] == 0, "its query heads do not divide among its key heads")
+    require(not (attention.softcap and graph.target.for_browsers), "WebGPU's kernel would ignore its softcap")
     after_cache = _made_from_cache(graph, node)
     require(attention.bias not in after_cache, "its mask depends on its cache")
     require(not after_cache & {attention.query, attention.sink, key, value}, "its inputs depend on its cache")

@@ -19,6 +19,7 @@ from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
 from exportkit.lowering.passes.storage import store_weights
+from exportkit.lowering.passes.webgpu import avoid_flash_kernel, bar_webgpu
 from exportkit.lowering.rules import Pass, Rule
 from exportkit.targets import Kernel, Target
 
@@ -52,7 +53,7 @@ def structure_passes(target: Target) -> list[Pass]:
 
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
-    return [pack_projections, feed_attention_packed, *precision, store_weights]
+    return [pack_projections, feed_attention_packed, *precision, store_weights, avoid_flash_kernel, bar_webgpu]
 
 
 def _name(each: Pass) -> str:

@@ -69,6 +69,7 @@ class ForeignRunner:
 
     def __init__(self, graphs: ForeignGraphs, sessions: dict[Path, InferenceSession], slots: tuple[Slot, ...]) -> None:
         self._graphs, self._sessions, self._slots = graphs, sessions, slots
+        self.session = sessions[graphs.later.path]
         self.last_only = graphs.first.outputs["logits"].shape[1:2] == (1,)
 
     def _adopted(self, slot: Slot, state: Tensor, port: Declared, feed: Feed) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from exportkit.contract.report import Report
+from exportkit.contract.report import CPU, Report
 
 SCENARIO_HEADS = ("scenario", "result", "error", "detail")
 PROMPT_HEADS = ("prompt", "tokens", "KL", "top-1", "first differing greedy token")
@@ -44,6 +44,11 @@ def remarks(report: Report) -> list[str]:
         lines.append(f"Set by the user, in place of the default: {report.gate_flags}.")
     if report.quiet_bound < report.tolerance:
         lines.append(f"From {report.quiet_bound:.0e} on, an error fails unless rounding moves eager about as far.")
+    if report.fallbacks:
+        counts = ", ".join(f"{op_type} x{len(names)}" for op_type, names in report.fallbacks.items())
+        lines.append(f"These nodes fell back to the CPU: {counts}.")
+    elif report.providers != [CPU]:
+        lines.append("No node fell back to the CPU.")
     if quality := report.quality:
         lines.append(
             f"Quality on {quality.tokens} tokens of {quality.text}: KL {quality.kl:.4f}, top-1 {quality.top1:.1%}."

@@ -1,0 +1,114 @@
+"""Keep a few of the scenarios that a check has passed, with eager's logits, for `exportkit verify` to replay.
+
+A replay runs the graph as it ships. The check has shown that its logic is right, so what a replay on this CPU still
+differs by is rounding: of the activations to 8 bits, for one. Another device rounds the same values in its own way, so
+a replay's bounds leave room for a few times that. A scenario in which rounding alone could hide a fault is left out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.recording import Bounds, Expected, RecordedGraph, RecordedScenario, RecordedState, RecordedStep
+from exportkit.contract.signature import DECODER
+from exportkit.errors import ExportError
+from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
+from exportkit.parity.scenarios import Scenario, Step
+from exportkit.runtime.replay import replay
+from exportkit.runtime.runner import Output, Tensor
+from exportkit.runtime.session import SessionSettings
+from exportkit.runtime.verify import open_steps
+
+_SCENARIOS = (
+    *("decode", "long-prompt", "left-pad-row0", "right-pad-row1", "second-turn", "second-turn-padded"),
+    "sliding-window-prompt",
+)
+_MOST_STEPS = 4
+_MOST_TOKENS = 160  # of one scenario, which a browser's slowest path has to run
+_LIKELIEST, _SPREAD = 8, 16  # logits of a token: the largest, and others from all over the vocabulary
+_ON_GPU = 1e-2  # CUDA multiplies in TF32, with 10 bits, and WGSL's sine and cosine may be off by 2**-11
+_ROOM = 3  # times this CPU's rounding
+_MOST_ROUNDING = 0.05
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.7g}")
+
+
+def _ids(logits: Tensor) -> list[int]:
+    likeliest = logits.topk(min(_LIKELIEST, len(logits))).indices
+    spread = torch.linspace(0, len(logits) - 1, _SPREAD).long()
+    return [index for index in dict.fromkeys([*likeliest.tolist(), *spread.tolist()]) if logits[index] > FORBIDDEN]
+
+
+def _samples(step: Step, logits: Tensor, last_only: bool) -> Iterator[Expected]:
+    """Each row's first, middle and last token. `logits` holds a row for each watched token."""
+    places = watched(step.feed).nonzero().tolist()
+    for row in range(len(step.feed.mask)):
+        own = [index for index, place in enumerate(places) if place[0] == row]
+        chosen = own[-1:] if last_only else sorted({own[0], own[len(own) // 2], own[-1]})
+        for index in chosen:
+            ids = _ids(logits[index])
+            token = 0 if last_only else places[index][1]
+            yield Expected(row, token, ids, [_rounded(each) for each in logits[index, ids].tolist()])
+
+
+def _recorded(step: Step, output: Output, last_only: bool) -> RecordedStep:
+    feed, scale = step.feed, float(output.logits[output.logits > FORBIDDEN].abs().max())
+    expected = list(_samples(step, output.logits, last_only))
+    return RecordedStep(
+        step.name, feed.tokens.tolist(), feed.mask.tolist(), feed.positions.tolist(), _rounded(scale) or 1.0, expected
+    )
+
+
+def _rounded_up(number: float) -> float:
+    """To one digit, as a report shows it."""
+    unit = 10.0 ** math.floor(math.log10(number))
+    return float(f"{math.ceil(round(number / unit, 6)) * unit:.1g}")
+
+
+class Recorder:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._scenarios: list[RecordedScenario] = []
+
+    def offer(self, scenario: Scenario, outputs: Sequence[Output]) -> None:
+        """A scenario that has passed, with eager's slimmed outputs."""
+        if scenario.name not in _SCENARIOS or scenario.tiled or scenario.steps[-1].feed.mask.numel() > _MOST_TOKENS:
+            return
+        options, steps = self._manifest.options, scenario.steps[:_MOST_STEPS]
+        if options.runs_on.appends_by_row and any(step.feed.past and min(step.feed.kept.shape) > 1 for step in steps):
+            return
+        pairs = zip(steps, outputs, strict=False)
+        recorded = [_recorded(step, output, options.logits == "last") for step, output in pairs]
+        self._scenarios.append(RecordedScenario(scenario.name, recorded))
+
+    def finished(self, folder: Path, settings: SessionSettings, notes: list[str]) -> RecordedGraph | None:
+        """Replay the steps on the CPU, to find their bounds. `notes` learns of those that are left out."""
+        manifest, options = self._manifest, self._manifest.options
+        states = [
+            RecordedState(slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:]))
+            for slot in manifest.spec.slots
+        ]
+        graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", Bounds(0, 0), states, self._scenarios)
+        results = replay(open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING)
+        for result in results:
+            if result.status == "failed" and (result.reason or not options.quantize):
+                raise ExportError(
+                    f"The graph passed the check, but not the replay of {result.name} ({result.explanation}). "
+                    "This is a fault in exportkit: please report it, and try --target portable meanwhile."
+                )
+        errors = {result.name: result.error or 0.0 for result in results if result.status == "passed"}
+        if noisy := [result.name for result in results if result.name not in errors]:
+            notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
+        if not errors:
+            return None
+        bound = _rounded_up(max(TOLERANCE[options.dtype].limit, _ROOM * max(errors.values())))
+        scenarios = [each for each in self._scenarios if each.name in errors]
+        return replace(graph, tolerance=Bounds(bound, max(bound, _ON_GPU)), scenarios=scenarios)

@@ -1,0 +1,106 @@
+"""Give a verdict on an exported folder from its recorded steps alone. Only a .pt2 program needs torch for it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import InferenceSession
+
+from exportkit.contract.manifest import Manifest
+from exportkit.contract.recording import RECORDING, RecordedGraph, read_recording
+from exportkit.contract.report import Report
+from exportkit.contract.signature import DECODER, INPUT_IDS, INPUTS_EMBEDS
+from exportkit.errors import InputError, ParityError
+from exportkit.runtime.device import DeviceSession, Held
+from exportkit.runtime.providers import nodes_on_cpu
+from exportkit.runtime.replay import RunStep, replay
+from exportkit.runtime.session import SessionSettings, open_sessions
+
+_NO_RECORDING = (
+    f"has no recorded steps for this graph in {RECORDING}: it was exported with --no-check, or by an older exportkit, "
+    "or its summary says why"
+)
+
+
+def _onnx_steps(manifest: Manifest, decoder: InferenceSession, embedder: InferenceSession | None) -> RunStep:
+    device = DeviceSession(decoder, {slot.present for slot in manifest.spec.slots})
+
+    def run(given: Mapping[str, Held]) -> Mapping[str, Held]:
+        inputs = dict(given)
+        if embedder:
+            (inputs[INPUTS_EMBEDS],) = embedder.run(None, {INPUT_IDS: inputs.pop(INPUT_IDS)})
+        return device.run(inputs)
+
+    return run
+
+
+def _pt2_steps(folder: Path, manifest: Manifest, settings: SessionSettings) -> RunStep:
+    import torch
+
+    from exportkit.runtime.flat import open_programs
+    from exportkit.system.modes import plain_torch
+
+    (decoder, lookup), signature = open_programs(folder, manifest, settings), manifest.components[DECODER]
+
+    @plain_torch()
+    @torch.no_grad()
+    def run(given: Mapping[str, Held]) -> Mapping[str, Held]:
+        inputs = {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in given.items()}
+        if lookup:
+            inputs[INPUTS_EMBEDS] = lookup(inputs[INPUT_IDS])
+        results = decoder(*(inputs[name] for name in signature.input_names))
+        return {name: tensor.numpy() for name, tensor in zip(signature.output_names, results, strict=True)}
+
+    return run
+
+
+def open_steps(folder: Path, manifest: Manifest, settings: SessionSettings) -> tuple[RunStep, dict[str, list[str]]]:
+    """A way to run the graph as it ships, and the nodes that fall back to the CPU."""
+    if manifest.options.format == "pt2":
+        return _pt2_steps(folder, manifest, settings), {}
+    decoder, embedder = open_sessions(folder, manifest, settings)
+    return _onnx_steps(manifest, decoder, embedder), nodes_on_cpu(decoder, settings.names)
+
+
+def _replayed(
+    folder: Path, manifest: Manifest, graph: RecordedGraph, run: RunStep, settings: SessionSettings
+) -> Report:
+    bound = graph.tolerance.cpu if settings.is_cpu else graph.tolerance.gpu
+    report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
+    report.providers, report.variant = settings.names, manifest.options.variant
+    return report
+
+
+def verify_folder(folder: Path, manifest: Manifest, settings: SessionSettings) -> Report:
+    graph = read_recording(folder, manifest.file(DECODER))
+    if graph is None:
+        raise InputError(f"{folder} {_NO_RECORDING}. Export it again, or run `exportkit check --provider`.")
+    run, fallbacks = open_steps(folder, manifest, settings)
+    report = _replayed(folder, manifest, graph, run, settings)
+    report.fallbacks = fallbacks
+    return report
+
+
+def require_verified(
+    folder: Path,
+    manifest: Manifest,
+    settings: SessionSettings,
+    decoder: InferenceSession,
+    embedder: InferenceSession | None,
+) -> None:
+    """For `load`, on the sessions that it has opened."""
+    where, graph = " and ".join(settings.names), read_recording(folder, manifest.file(DECODER))
+    if graph is None:
+        warnings.warn(f"Nothing shows that the graph is right on {where}. {folder} {_NO_RECORDING}.", stacklevel=4)
+        return
+    report = _replayed(folder, manifest, graph, _onnx_steps(manifest, decoder, embedder), settings)
+    if not report.passed:
+        first = report.failures[0]
+        raise ParityError(
+            f"On {where}, {folder} does not give its recorded results. {first.name}: {first.explanation}. "
+            "Use another provider or --target, or load it at your own risk with --no-verify (verify=False).",
+            report,
+        )
