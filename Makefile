@@ -66,9 +66,9 @@ zoo: setup
 peers: .cache/peers.installed
 
 .cache/peers.installed: .venv/.installed .cache/transformers-4.57.6/.installed
-	$(PIP) onnxruntime-genai mobius-onnx matplotlib
+	$(PIP) onnxruntime-genai onnxruntime-ep-webgpu mobius-onnx matplotlib
 	$(PIP) --upgrade --no-deps --target .cache/optimum optimum-onnx==0.1.0 optimum==2.1.0
-	npm install --silent --ignore-scripts --prefix .cache/node @huggingface/transformers@4.3.2
+	npm install --silent --ignore-scripts --prefix .cache/node @huggingface/transformers@4.3.2 playwright-core@1.66.1
 	touch $@
 
 .cache/onnxruntime-%/.installed: | setup
@@ -77,6 +77,14 @@ peers: .cache/peers.installed
 
 interop: peers .cache/onnxruntime-1.18/.installed .cache/onnxruntime-1.23/.installed
 	$(BIN)/pytest --quiet -m interop $(ARGS)
+
+# WebGPU with no GPU: Mesa's software driver. Debian's is too old.
+.cache/lavapipe:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge mesa-lavapipe=26.2.3
+
+interop: .cache/lavapipe
+interop: export VK_ICD_FILENAMES = $(CURDIR)/.cache/lavapipe/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
+interop: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
 
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -15,6 +15,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "thorough": {"action": "store_true", "help": "also reach far lengths with real prefills"},
     "max-kl": {"metavar": "X", "type": float, "help": "fail above this KL"},
     "tolerance": {"metavar": "X", "type": float, "help": "your own bound on each scenario's error"},
+    "provider": {"metavar": "NAME", "action": "append", "help": "an onnxruntime execution provider to run it on"},
+    "variant": {"metavar": "NAME", "help": "which of the folder's graphs; by default, the first"},
     "trust-remote-code": {"action": "store_true", "help": "run the model's own code"},
 }
 

@@ -117,6 +117,13 @@ def mask_ignored_beyond(length):
     return plant
 
 
+def use_the_flash_kernel(s):
+    """No fault of the graph's: it lets a `web` graph reach the WebGPU kernel that software drivers get wrong."""
+    for node in s.nodes("GroupQueryAttention"):
+        s.set(node, smooth_softmax=0)
+        node.input.pop()
+
+
 def rows_reversed(s):
     bounds = [s.constant([value], np.int64) for value in (-1, -(2**31), 0, -1)]
     s.change_present(1, 2, lambda present: ("Slice", present, *bounds))

@@ -14,6 +14,7 @@ from released.interface import describe
 from released.write import EXPORTS
 
 import exportkit
+from exportkit.targets import TARGETS
 from models.tiny import tiny_model
 
 RELEASED = ROOT / "tests" / "released"
@@ -97,6 +98,10 @@ def breaks(kind, then, now):
 def test_names_signatures_and_flags_are_kept(release):
     then, now = json.loads((RELEASED / f"{release.name}.json").read_text()), describe(exportkit.load(release / "ort"))
     assert [name for name in then if name not in now] == []
+    # `dtype` is left to the target, and each released one takes fp32.
+    assert {TARGETS[name].default_dtype for name in ("ort", "web", "portable")} == {"fp32"}
+    then["flag: export --dtype"]["default"] = None
+    next(each for each in then["function: exportkit:export"] if each[0] == "dtype")[2] = "None"
     assert {name: now[name] for name in then if breaks(name.split(":")[0], then[name], now[name])} == {}
     added = [name for name in now if name.startswith("flag") and name not in then and now[name]["required"]]
     assert [name for name in added if f"flag: {name.split()[1]} --verbose" in then] == []

@@ -130,7 +130,10 @@ class _Case:
             return divergence
         alike = min(divergence.error, self.tolerance.limit) / 10
         by_tensor = self.evidence.steps[index].differences
+        state, new = self.reference.outputs[index].memory.state, chosen.shape[1]
         slots = [slot for slot in self.spec.slots if slot.present in by_tensor and slot.layer < shown]
+        # Where eager keeps only a window, the tokens before it may be wrong unseen.
+        slots = [slot for slot in slots if not slot.role.is_attention or state[slot.key].shape[2] >= new]
         sound = {slot.layer for slot in slots} - {slot.layer for slot in slots if by_tensor[slot.present].error > alike}
         for layer in range(max(sound, default=0), shown):
             if all(difference(each, expected[layer]).error > alike for each in values):

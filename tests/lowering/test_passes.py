@@ -29,6 +29,7 @@ from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
 from exportkit.lowering.passes.storage import store_weights
+from exportkit.lowering.passes.webgpu import avoid_flash_kernel, bar_webgpu
 from exportkit.lowering.rules import Rule, itself
 from exportkit.lowering.tensors import add_weight, weight_of
 from exportkit.patching.scan import linear_scan
@@ -457,6 +458,21 @@ def test_a_scan_becomes_a_kernel_or_a_loop(lower, op_type, delta_rule):
 def test_a_running_sum_is_no_scan(lower):
     graph = rewritten(lambda s: s.g.op("CumSum", s.x, s.g.const(1), shape=dims(s.x)), lower)
     assert counts(graph) == {"Gather": 1, "CumSum": 1}
+
+
+@pytest.mark.parametrize("target", ["web", "ort"])
+def test_avoid_flash_kernel(target):
+    graph = rewritten(
+        attention, recognise_attention, fuse_attention, avoid_flash_kernel, target=target, sizes=SIZES[:2]
+    )
+    (node,) = graph.nodes("GroupQueryAttention")
+    assert ("smooth_softmax" in node.attributes) == (target == "web")
+
+
+@pytest.mark.parametrize(("key_table", "barred"), [(doubled, True), (from_table, False)])
+def test_bar_webgpu(key_table, barred):
+    graph = rewritten(lambda s: rotating_attention(s, key_table), *UP_TO_ROTATION, bar_webgpu)
+    assert counts(graph)["If"] == barred
 
 
 def test_every_pass_is_tried_here():

@@ -1,0 +1,54 @@
+"""transformers.js under Node gives eager's tokens for types that it knows, and for those that it does not."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from helpers import tokens
+
+import exportkit
+from benchmarks.peers import CACHE
+from exportkit.writing import onnx_files
+from models.tiny import tiny_model
+
+pytestmark = pytest.mark.interop
+
+GENERATE = """
+import { AutoModelForCausalLM, Tensor } from "@huggingface/transformers";
+const [folder, ids, mask] = JSON.parse(process.argv[1]);
+const tensor = (rows) => new Tensor("int64", BigInt64Array.from(rows.flat(), BigInt), [rows.length, rows[0].length]);
+const model = await AutoModelForCausalLM.from_pretrained(folder, { local_files_only: true });
+const { verify } = await import(`${folder}/verify.mjs`);
+const { verdict } = await verify(model, Tensor);
+const output = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), max_new_tokens: 8 });
+console.log(JSON.stringify([verdict, output.tolist().map((row) => row.map(Number))]));
+"""
+KNOWN = ("llama", "gpt2", "bloom", "gemma3_text", "deepseek_v3")
+UNKNOWN = ("mixtral", "falcon", "gpt_bigcode", "gemma3n_text")
+HYBRIDS = ("lfm2", "qwen3_next", "falcon_h1", "jamba")
+
+
+def assert_eagers_tokens(model, folder):
+    ids, mask = tokens(2, 7), torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])
+    given = json.dumps([str(folder), ids.tolist(), mask.tolist()])
+    command = ["node", "--input-type=module", "-e", GENERATE, given]
+    done = subprocess.run(command, cwd=CACHE / "node", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    verdict, rows = json.loads(done.stdout.splitlines()[-1])
+    assert verdict.startswith("PASSED")
+    assert rows == model.generate(ids, attention_mask=mask, max_new_tokens=8).tolist()
+
+
+@pytest.mark.parametrize("model_type", KNOWN + UNKNOWN + HYBRIDS)
+def test_a_type_gives_eagers_tokens(model_type, out):
+    model = tiny_model(model_type)
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    exportkit.export(model, out, target="web", variant="fp32")
+    assert_eagers_tokens(model, out)
+
+
+def test_split_data_files_are_all_loaded(monkeypatch, out):
+    monkeypatch.setattr(onnx_files, "_BROWSER_FILE", 100_000)
+    assert "onnx/model.onnx_data_2" in exportkit.export(model := tiny_model("llama"), out, target="web").files
+    assert_eagers_tokens(model, out)
