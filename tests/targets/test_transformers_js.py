@@ -50,5 +50,6 @@ def test_a_type_gives_eagers_tokens(model_type, out):
 
 def test_split_data_files_are_all_loaded(monkeypatch, out):
     monkeypatch.setattr(onnx_files, "_BROWSER_FILE", 100_000)
-    assert "onnx/model.onnx_data_2" in exportkit.export(model := tiny_model("llama"), out, target="web").files
+    model = tiny_model("llama")
+    assert "onnx/model.onnx_data_2" in exportkit.export(model, out, target="web").files
     assert_eagers_tokens(model, out)

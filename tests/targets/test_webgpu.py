@@ -32,7 +32,7 @@ def test_every_variant_is_right(model_type, out):
         report = exportkit.verify(out, provider="webgpu", variant=variant)
         assert_all_passed(report)
         assert "MatMulNBits" not in report.fallbacks
-        assert_all_passed(exportkit.check(out, model, provider="webgpu", variant=variant, skip="*far"))
+        assert_all_passed(exportkit.check(out, model, provider="webgpu", variant=variant))
 
 
 @pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("gemma2", {"dtype": "fp16"})])
