@@ -101,6 +101,6 @@ def _compares_something(graph: RecordedGraph) -> bool:
         bool(graph.scenarios)
         and all(scenario.steps for scenario in graph.scenarios)
         and all(step.expected and 0 < step.scale < float("inf") for step in steps)
-        and all(0 < len(each.ids) == len(each.logits) for each in samples)
+        and all(1 < len(each.ids) == len(each.logits) for each in samples)
         and all(0 < bound < 1 for bound in (graph.tolerance.cpu, graph.tolerance.gpu))
     )

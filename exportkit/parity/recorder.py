@@ -7,7 +7,6 @@ a replay's bounds leave room for a few times that. A scenario in which rounding 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +30,12 @@ _SCENARIOS = (
 )
 _MOST_STEPS = 4
 _MOST_TOKENS = 160  # of one scenario, which a browser's slowest path has to run
-_LIKELIEST, _SPREAD = 8, 16  # logits of a token: the largest, and others from all over the vocabulary
-_ON_GPU = 1e-2  # CUDA multiplies in TF32, with 10 bits, and WGSL's sine and cosine may be off by 2**-11
+_SAMPLED_TOKENS = 12  # of one row in one step. A kernel's fault may move some tokens ten times as far as others
+_LIKELIEST, _SPREAD = 4, 8  # logits of a token: the largest, and others from all over the vocabulary
+_ON_GPU = {
+    "fp32": 1e-2,  # CUDA multiplies in TF32, with 10 bits, and WGSL's sine and cosine may be off by 2**-11
+    "fp16": 5e-2,  # WebGPU sums its products in fp16 too
+}
 _ROOM = 3  # times this CPU's rounding
 _MOST_ROUNDING = 0.05
 
@@ -48,12 +51,12 @@ def _ids(logits: Tensor) -> list[int]:
 
 
 def _samples(step: Step, logits: Tensor, last_only: bool) -> Iterator[Expected]:
-    """Each row's first, middle and last token. `logits` holds a row for each watched token."""
+    """Tokens from each row's first to its last. `logits` holds a row for each watched token."""
     places = watched(step.feed).nonzero().tolist()
     for row in range(len(step.feed.mask)):
         own = [index for index, place in enumerate(places) if place[0] == row]
-        chosen = own[-1:] if last_only else sorted({own[0], own[len(own) // 2], own[-1]})
-        for index in chosen:
+        spread = torch.linspace(own[0], own[-1], _SAMPLED_TOKENS).round().long().unique().tolist()
+        for index in own[-1:] if last_only else spread:
             ids = _ids(logits[index])
             token = 0 if last_only else places[index][1]
             yield Expected(row, token, ids, [_rounded(each) for each in logits[index, ids].tolist()])
@@ -65,12 +68,6 @@ def _recorded(step: Step, output: Output, last_only: bool) -> RecordedStep:
     return RecordedStep(
         step.name, feed.tokens.tolist(), feed.mask.tolist(), feed.positions.tolist(), _rounded(scale) or 1.0, expected
     )
-
-
-def _rounded_up(number: float) -> float:
-    """To one digit, as a report shows it."""
-    unit = 10.0 ** math.floor(math.log10(number))
-    return float(f"{math.ceil(round(number / unit, 6)) * unit:.1g}")
 
 
 class Recorder:
@@ -109,6 +106,6 @@ class Recorder:
             notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
         if not errors:
             return None
-        bound = _rounded_up(max(TOLERANCE[options.dtype].limit, _ROOM * max(errors.values())))
+        bound = max(TOLERANCE[options.dtype].limit, float(f"{_ROOM * max(errors.values()):.2g}"))
         scenarios = [each for each in self._scenarios if each.name in errors]
-        return replace(graph, tolerance=Bounds(bound, max(bound, _ON_GPU)), scenarios=scenarios)
+        return replace(graph, tolerance=Bounds(bound, max(bound, _ON_GPU[options.dtype])), scenarios=scenarios)

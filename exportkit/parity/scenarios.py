@@ -36,7 +36,7 @@ _PLANS: dict[str, Plan] = {
     "decode": [["11111"], *_decode(20)],
     "long-prompt": [["1" * 70], *_decode(1)],
     # From 32 new tokens on, WebGPU takes another attention kernel.
-    "left-pad-row0": [["0000" + "1" * 32, "1" * 36], *_decode(2, 2)],
+    "left-pad-row0": [["0" * 24 + "1" * 12, "1" * 36], *_decode(2, 2)],
     "left-pad-row1": [["1111111", "0000111"], *_decode(2, 2)],
     "right-pad-row0": [["1110000", "1111111"], *_decode(2, 2)],
     "right-pad-row1": [["1111111", "1110000"], *_decode(2, 2)],

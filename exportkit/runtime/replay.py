@@ -20,13 +20,15 @@ RunStep = Callable[[Mapping[str, Held]], Mapping[str, Held]]  # takes token ids,
 
 
 def _difference(logits: np.ndarray, step: RecordedStep) -> float:
-    """The largest one. A NaN among a compared token's other logits counts too."""
+    """The largest one, less each token's mean difference, which changes no prediction and is most of what rounding
+    does. A NaN among a compared token's other logits counts too."""
     largest = 0.0
     for each in step.expected:
         of_token = logits[each.row, each.token]
-        if not (of_token < math.inf).all():
+        differences = of_token[each.ids] - np.array(each.logits)
+        if not ((of_token < math.inf).all() and np.isfinite(differences).all()):
             return math.inf
-        largest = max(largest, float(np.abs(of_token[each.ids] - np.array(each.logits)).max()))
+        largest = max(largest, float(np.abs(differences - differences.mean()).max()))
     return largest
 
 

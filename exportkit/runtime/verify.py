@@ -81,6 +81,12 @@ def verify_folder(folder: Path, manifest: Manifest, settings: SessionSettings) -
     run, fallbacks = open_steps(folder, manifest, settings)
     report = _replayed(folder, manifest, graph, run, settings)
     report.fallbacks = fallbacks
+    report.notes.append("Only some logits are compared, after each token's mean difference is taken off.")
+    if manifest.options.rounds_weights:
+        report.notes.append(
+            "This graph's own rounding can hide a small fault. `exportkit check --provider` is stricter, and so is the "
+            "replay of an fp32 export."
+        )
     return report
 
 

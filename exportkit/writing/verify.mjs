@@ -10,14 +10,17 @@ async function recordedSteps() {
   }
 }
 
-// The largest difference from the recorded logits. A NaN among a compared token's other logits counts too.
+// The largest difference from the recorded logits, less each token's mean difference, which changes no prediction.
+// A NaN among a compared token's other logits counts too.
 function difference(logits, dims, step) {
   let largest = step.expected.length ? 0 : Infinity;
   for (const { row, token, ids, logits: expected } of step.expected) {
     const start = (row * dims[1] + token) * dims[2];
     const ofToken = logits.subarray(start, start + dims[2]);
     if (!ofToken.every((logit) => logit < Infinity)) return Infinity;
-    ids.forEach((id, index) => (largest = Math.max(largest, Math.abs(ofToken[id] - expected[index]))));
+    const differences = ids.map((id, index) => ofToken[id] - expected[index]);
+    const mean = differences.reduce((sum, each) => sum + each, 0) / ids.length;
+    largest = Math.max(largest, ...differences.map((each) => Math.abs(each - mean)));
   }
   return Number.isNaN(largest) ? Infinity : largest;
 }
@@ -81,7 +84,7 @@ export async function verify(model, Tensor, options = {}) {
 
   const failure = scenarios.find((each) => !each.passed);
   const passed = scenarios.length > 0 && !failure;
-  const detail = failure ? `${failure.name}: ${failure.reason}` : `${scenarios.length} scenarios`;
+  const detail = failure ? `${failure.name}: ${failure.reason}` : `${scenarios.length} scenarios within ${tolerance}`;
   return { passed, verdict: `${passed ? "PASSED" : "FAILED"} on ${device}: ${detail}`, device, tolerance, scenarios };
 }
 

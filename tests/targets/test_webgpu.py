@@ -60,6 +60,13 @@ def test_the_drivers_fault_is_caught_and_blamed(web, tmp_path):
     assert [(each.name, each.stage) for each in report.failures] == [("long-prompt", WEBGPU)]
 
 
+@pytest.mark.parametrize("options", [{"dtype": "fp16"}, {"quantize": "int4"}], ids=str)
+def test_the_drivers_fault_shows_through_rounding(options, checkpoint, out):
+    exportkit.export(checkpoint, out, target="web", **options)
+    failures = exportkit.verify(rewrite(out, use_the_flash_kernel), provider="webgpu").failures
+    assert "long-prompt" in [each.name for each in failures]
+
+
 def test_the_report_names_the_nodes_that_fell_back(out):
     exportkit.export(tiny_model("mixtral"), out, target="web")
     done = cli("verify", out, "--provider", "webgpu")
