@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import cache_utils
@@ -24,6 +24,7 @@ class Contents:
     tensors: Mapping[str, torch.Tensor]
     length: int = 0
     floor: int = 0  # no crop may go below this, because a sliding layer had forgotten what came before
+    stored: torch.Tensor | None = None  # [batch, tokens]: 1 where a token has an entry, if its graph dropped padding
 
 
 def _length(given: object, state: State, slots: tuple[Slot, ...]) -> int:
@@ -91,7 +92,7 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
         tensors[slot.key] = tensor.detach().to("cpu", getattr(torch, slot.dtype), copy=True)
     if state:
         raise InputError(f"The cache holds {next(iter(state))}, which this model lacks. Pass one that it filled.")
-    return Contents(tensors, contents.length, contents.floor)
+    return replace(contents, tensors=tensors)
 
 
 def write_cache(cache: cache_utils.Cache, slots: tuple[Slot, ...], state: State, length: int) -> None:

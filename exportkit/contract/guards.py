@@ -13,6 +13,8 @@ from exportkit.contract.axes import CALL_SIZES
 # A number, the name of a size, or [operator, operand, ...], such as ["<=", "sequence_length", 512].
 Expression = int | float | str | list[Any]
 
+ASSERTION = "the_model_needs"  # how the name begins of each node that makes a graph raise
+
 INFIX: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "*": operator.mul,

@@ -76,6 +76,8 @@ class GraphFacts:
 
     min_onnxruntime: str | None = None
     shares_buffer: bool = False  # past and present may be one buffer
+    packs_rows: bool = False  # the cache holds each row's real tokens from slot 0 on, and none of its padding
+    packed_windows: list[int] = field(default_factory=list)  # sliding windows over that cache, which count no padding
     fusions: dict[str, int] = field(default_factory=dict)
     quantized: dict[str, QuantizedMatrix] = field(default_factory=dict)  # by name
     notes: list[str] = field(default_factory=list)

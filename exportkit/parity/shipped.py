@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from exportkit.cache.walk import State
+from exportkit.contract.guards import ASSERTION
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.scenarios import Scenario
@@ -47,3 +48,13 @@ def play_as_loaded(runner: Runner, manifest: Manifest, scenario: Scenario, past:
             runner, manifest, step.feed, cache, manifest.graph.shares_buffer, 0, scenario.chunk or CHUNK
         )
         yield Output(logits, Memory(cache.state), hidden)
+
+
+def is_refused(outputs: Iterator[Output]) -> bool:
+    """Whether the next step ends in one of the graph's assertions, which raise on the CPU and give NaN on CUDA."""
+    try:
+        return bool(next(outputs).logits.isnan().any())
+    except Exception as error:
+        if ASSERTION not in str(error):
+            raise
+        return True

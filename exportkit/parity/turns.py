@@ -17,9 +17,10 @@ from exportkit.parity.compare import Tolerance, at, difference, differences, wat
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
 from exportkit.parity.scenarios import Scenario, without_tiling
-from exportkit.parity.shipped import play_as_loaded
+from exportkit.parity.shipped import is_refused, play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
 from exportkit.runtime.flat import FlatRunner
+from exportkit.runtime.packed import window_refusal
 from exportkit.runtime.runner import Memory, Output, Runner
 from exportkit.system.threads import torch_threads
 
@@ -48,6 +49,7 @@ class _Case:
     tolerance: Tolerance
     evidence: Evidence = field(default_factory=Evidence)
     graph_caches: dict[int, Memory] = field(default_factory=dict)  # before the steps at which the sides swap
+    refused: str = ""  # why the graph raises on a step by design, once it was seen to
 
     @property
     def _swaps(self) -> list[int]:
@@ -80,6 +82,13 @@ class _Case:
         """Our own folders run as `load` runs them. The swaps then take the plain path of other runtimes."""
         outputs = self._play(graph, manifest)
         for index, step in enumerate(self.scenario.steps):
+            if manifest and (reason := window_refusal(manifest.graph, step.feed)):
+                with self._attempting(step.name):
+                    if is_refused(outputs):
+                        self.refused = f"the graph refuses {step.name}, as it must: {reason}"
+                    else:
+                        self.evidence.raised = f"the graph must refuse {step.name}, and did not: {reason}"
+                return
             with self._attempting(step.name):
                 self._note(index, step.name, output := next(outputs), graph)
             if self.evidence.raised:
@@ -145,7 +154,9 @@ class _Case:
             return ScenarioResult(self.scenario.name, "not run", self.reference.why_not_run)
         if self.reference.fault:
             return ScenarioResult(self.scenario.name, "failed", self.reference.fault)
-        return judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
+        result = judged(self.scenario.name, self.evidence, self.spec, self.tolerance)
+        is_cut_short = self.refused and result.status == "passed"
+        return ScenarioResult(self.scenario.name, "not run", self.refused) if is_cut_short else result
 
 
 @contextmanager

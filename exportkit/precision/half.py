@@ -119,7 +119,7 @@ def _halve_cache(graph: Graph) -> None:
     g, slots = graph.g, [slot for slot in graph.spec.slots if slot.role.is_attention]
     for slot in slots:
         past = graph.inputs[slot.past]
-        users = list(past.uses())
+        users = [use for use in past.uses() if use.node.op_type != "Shape"]
         past.dtype = HALF
         for user, index in users:
             user.replace_input_with(index, g.cast(past, FLOAT))

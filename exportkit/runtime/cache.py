@@ -30,6 +30,7 @@ from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
 from exportkit.runtime.held import HeldState
 from exportkit.runtime.onnx import OnnxRunner
+from exportkit.runtime.packed import require_entries
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
 
 _HEADROOM = 256  # tokens
@@ -92,7 +93,8 @@ class ExportedCache(cache_utils.Cache):
         return {slot.key: slot.layout.filled(held[slot.key], length) for slot in self._spec.slots} if held else {}
 
     def _filled(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Contents:
-        return replace(self._contents, tensors={key: change(tensor) for key, tensor in self.state.items()})
+        tensors, stored = {key: change(tensor) for key, tensor in self.state.items()}, self._contents.stored
+        return replace(self._contents, tensors=tensors, stored=None if stored is None else change(stored))
 
     @property
     def rows(self) -> int | None:
@@ -118,9 +120,11 @@ class ExportedCache(cache_utils.Cache):
     def advance(self, runner: Runner, feed: Feed, shared: bool, goal: int) -> Output:
         """Run one step, and keep its state. `goal` is the length that the steps of this call will reach."""
         total, floor = feed.mask.shape[1], self._contents.floor
-        if not (shared and isinstance(runner, OnnxRunner) and runner.is_cpu) or runner.needs_rows_apart(feed):
+        require_entries(feed, self._contents.stored)
+        packs = isinstance(runner, OnnxRunner) and runner.packs_rows and not feed.mask.all()
+        if packs or not (shared and isinstance(runner, OnnxRunner) and runner.is_cpu) or runner.needs_rows_apart(feed):
             output = runner.run(feed, self._past())
-            self._hold(Contents(output.memory.state, total, floor))
+            self._hold(Contents(output.memory.state, total, floor, feed.mask if packs else None))
             return output
         if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
             self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))

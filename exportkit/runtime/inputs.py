@@ -9,6 +9,7 @@ import torch
 
 from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError, brief
+from exportkit.runtime.packed import window_refusal
 from exportkit.runtime.runner import Feed, Tensor
 
 _INSTEAD = {
@@ -98,6 +99,11 @@ def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: 
         )
     if refusal := spec.refusal(batch, length, past + length):
         raise InputError(f"{refusal} {_SHORTEN}")
+    if refusal := window_refusal(manifest.graph, feed):
+        raise InputError(
+            f"In the attention_mask, {refusal}. Pad on the left only, and pass the whole sequence for a later turn. "
+            "Or export with another --target."
+        )
     return feed
 
 

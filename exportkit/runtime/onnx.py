@@ -14,6 +14,7 @@ from exportkit.contract.report import CPU
 from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.held import DeviceState
+from exportkit.runtime.packed import run_packed
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
 from exportkit.targets import group_query_attention as gqa
 
@@ -30,6 +31,7 @@ class OnnxRunner:
         self._names = [output.name for output in session.get_outputs()]
         self.is_cpu = session.get_providers() == [CPU]
         self.device = DeviceSession(session, {slot.present for slot in self.spec.slots})
+        self.packs_rows = manifest.graph.packs_rows
         self._by_row = manifest.options.runs_on.appends_by_row and gqa.FUSION in manifest.graph.fusions
 
     def token_arrays(self, feed: Feed) -> dict[str, np.ndarray]:
@@ -55,6 +57,9 @@ class OnnxRunner:
         return Output(others.pop(LOGITS), memory, others.pop(LAST_HIDDEN_STATE, None), list(others.values()))
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
+        return run_packed(self._run, feed, past) if self.packs_rows else self._run(feed, past)
+
+    def _run(self, feed: Feed, past: Memory | None) -> Output:
         state = past.state if past else empty_state(self.spec.slots, len(feed.tokens))
         if self.device.holds_states and not self.needs_rows_apart(feed):
             return self._run_on_device(feed, state)

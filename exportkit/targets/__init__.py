@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from exportkit.targets.cuda import CUDA
 from exportkit.targets.ort import ORT
 from exportkit.targets.portable import PORTABLE
 from exportkit.targets.target import Kernel, Target
@@ -9,8 +10,8 @@ from exportkit.targets.web import WEB
 
 __all__ = ["DEFAULT", "STANDARD", "TARGETS", "Kernel", "Target", "TargetName"]
 
-TargetName = Literal["ort", "web", "portable"]
-TARGETS = {target.name: target for target in (ORT, WEB, PORTABLE)}
+TargetName = Literal["ort", "web", "portable", "cuda"]
+TARGETS = {target.name: target for target in (ORT, WEB, PORTABLE, CUDA)}
 
 DEFAULT: TargetName = "ort"
 STANDARD: TargetName = "portable"

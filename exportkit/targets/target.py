@@ -18,7 +18,7 @@ class Kernel(enum.Enum):
 
     RMS_NORM = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
     ROTARY = ("RotaryEmbedding",)
-    ATTENTION = ("GroupQueryAttention",)  # with its attention_bias
+    ATTENTION = ("GroupQueryAttention",)  # with its attention_bias, unless the target captures graphs
     QUERY_SEQLENS = ()  # the input of that kernel which admits several new tokens onto a past at a batch above 1
     LINEAR_ATTENTION = ("LinearAttention",)
     BLOCK_PRODUCT = ("MatMulNBits",)  # which --quantize needs
@@ -32,6 +32,8 @@ class Target:
     needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
     default_dtype: Literal["fp32", "fp16"] = "fp32"
     for_browsers: bool = False  # its graphs are right on WebGPU, and its folder is one for transformers.js
+    # Its attention takes no bias, so each row's real tokens are packed, and its mask may keep one length throughout.
+    captures_graphs: bool = False
 
     def has(self, kernel: Kernel) -> bool:
         return kernel in self.kernels

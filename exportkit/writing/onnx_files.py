@@ -40,7 +40,7 @@ def _describe(graph: Graph) -> None:
     """Record what a user of the graph needs to know about it."""
     facts, spec = graph.facts, graph.spec
     facts.shares_buffer = bool(spec.growing) and all(
-        [user.op_type for user in graph.inputs[slot.past].consumers()] == [gqa.OP_TYPE]
+        [user.op_type for user in graph.inputs[slot.past].consumers() if user.op_type != "Shape"] == [gqa.OP_TYPE]
         and not graph.output(slot.present).uses()
         for slot in spec.growing
     )

@@ -78,6 +78,13 @@ def _check(graph: Graph, node: ir.Node) -> None:
     _window(graph, attention)
 
 
+def kernel_operands(graph: Graph, node: ir.Node) -> list[tuple[Value, Value]]:
+    """The past and the new entries, of the keys and of the values. Raises Refusal unless the kernel takes the node."""
+    _check(graph, node)
+    attention = Attention.of(node)
+    return [_past_and_new(graph, present) for present in (attention.key, attention.value)]
+
+
 def _to_kernel(graph: Graph, node: ir.Node) -> None:
     g, attention = graph.g, Attention.of(node)
     (past_key, key), (past_value, value) = _past_and_new(graph, attention.key), _past_and_new(graph, attention.value)

@@ -32,9 +32,13 @@ class _Mask:
         self.is_real, self.key_is_real = (elements.at(padding, (row, each)) == 1 for each in (self.own, self.key))
         at_key, at_own = (elements.at(bias, (row, head, query, each)) for each in (self.key, self.own))
         self._hidden = z3.And(at_key <= at_own + HIDDEN, at_own > _FINITE)
+        self._unchanged = at_key == 0
 
     def hides(self, *keys: Term) -> bool:
         return self._solver.proves(self._hidden, *self._inside, *keys)
+
+    def adds_nothing_to(self, *keys: Term) -> bool:
+        return self._solver.proves(self._unchanged, *self._inside, *keys)
 
 
 def established_window(graph: Graph, bias: Value) -> int | None:
@@ -54,3 +58,16 @@ def _proved_window(graph: Graph, mask: _Mask) -> int | None:
             raise Refusal("its mask is not known to hide the padding at every length")
     window = graph.spec.thresholds.get(SLIDING_WINDOW)
     return window if window and mask.hides(mask.key <= mask.own - window, *queries) else None
+
+
+def is_only_a_mask(graph: Graph, bias: Value) -> bool:
+    """Whether a real query sees just the real keys up to its own and within its window, with their scores as they are.
+
+    A kernel that is given no padding then needs no bias.
+    """
+    if "is only a mask" not in bias.meta:
+        mask, window = _Mask(graph, bias), established_window(graph, bias)
+        shown = z3.And(mask.key_is_real, mask.key <= mask.own, *([mask.key > mask.own - window] if window else []))
+        proved = mask.adds_nothing_to(shown, mask.is_real) and mask.hides(z3.Not(shown), mask.is_real)
+        bias.meta["is only a mask"] = proved
+    return bool(bias.meta["is only a mask"])

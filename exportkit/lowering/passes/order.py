@@ -12,9 +12,11 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.attention_pattern import recognise_attention
+from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
+from exportkit.lowering.passes.packed_attention import fuse_packed_attention
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
@@ -27,6 +29,10 @@ from exportkit.targets import Kernel, Target
 class Step(NamedTuple):
     run: Pass
     needs: Kernel | None = None
+    captured: bool | None = None  # only for the targets that capture graphs, or only for the others
+
+    def is_for(self, target: Target) -> bool:
+        return (self.needs is None or target.has(self.needs)) and self.captured in (None, target.captures_graphs)
 
 
 # Each `spell_out` pass gives standard operators to the nodes of our own that no kernel has taken.
@@ -38,7 +44,9 @@ STRUCTURE = (
     Step(fuse_rotations, Kernel.ROTARY),
     Step(recognise_attention),
     Step(allow_parts_if_causal),
-    Step(fuse_attention, Kernel.ATTENTION),
+    Step(fuse_attention, Kernel.ATTENTION, captured=False),
+    Step(fuse_packed_attention, Kernel.ATTENTION, captured=True),
+    Step(assert_without_copies, captured=True),
     Step(spell_out_attention),
     Step(cancel_layouts, Kernel.ATTENTION),
     Step(fuse_residuals, Kernel.RMS_NORM),
@@ -48,12 +56,13 @@ STRUCTURE = (
 
 def structure_passes(target: Target) -> list[Pass]:
     """They leave the weights' storage open."""
-    return [step.run for step in STRUCTURE if step.needs is None or target.has(step.needs)]
+    return [step.run for step in STRUCTURE if step.is_for(target)]
 
 
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
-    return [pack_projections, feed_attention_packed, *precision, store_weights, avoid_flash_kernel, bar_webgpu]
+    stored = [pack_projections, feed_attention_packed, *precision, store_weights]
+    return [*stored, avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
 
 
 def _name(each: Pass) -> str:
