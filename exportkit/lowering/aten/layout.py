@@ -60,6 +60,8 @@ def _slice(g: Emitter, out: Result, x: Value, axis: int, start: Size, end: Size,
 def _narrow(g: Emitter, out: Result, x: Value, axis: int, start: Size, length: Size) -> Value:
     if isinstance(start, int):
         return g.slice(x, axis, start + dims(x)[axis] if start < 0 else start, length)
+    if not isinstance(start, Value) and start + length == dims(x)[axis]:  # the last ones, so the start is not negative
+        return g.slice(x, axis, start, length)
     first = g.reshape(g.cast(start, INT64), (1,))
     rest = g.op("Slice", x, first, g.size(END), g.size(axis))  # a negative start counts from the end
     return g.op("Slice", rest, g.size(0), g.size(length), g.size(axis))
