@@ -15,11 +15,13 @@ from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
 from exportkit.parity.eager import EagerRunner
+from exportkit.parity.fixed_mask import take_with_fixed_mask, takes_fixed_mask
 from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
 from exportkit.parity.scenarios import Scenario, without_tiling
 from exportkit.parity.shipped import is_refused, play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
 from exportkit.runtime.flat import FlatRunner
+from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.packed import window_refusal
 from exportkit.runtime.runner import Memory, Output, Runner
 from exportkit.system.threads import torch_threads
@@ -102,6 +104,16 @@ class _Case:
         self._swap(
             graph, {index: self.reference.outputs[index - 1].memory for index in self._swaps}, "the graph on eager's"
         )
+        if isinstance(graph, OnnxRunner) and graph.packs_rows and not self.scenario.tiled:
+            self._with_fixed_masks(graph)
+
+    def _with_fixed_masks(self, graph: OnnxRunner) -> None:
+        for index, past in {0: None, **self.graph_caches}.items():
+            if self.evidence.raised or self.evidence.error > self.tolerance.limit:
+                return
+            if takes_fixed_mask(graph.spec, step := self.scenario.steps[index]):
+                with self._attempting(label := f"{step.name}, with a mask of fixed length"):
+                    self._note(index, label, take_with_fixed_mask(graph, step, past), graph)
 
     def eager_turn(self, eager: EagerRunner) -> None:
         eager.restart()

@@ -57,9 +57,10 @@ class OnnxRunner:
         return Output(others.pop(LOGITS), memory, others.pop(LAST_HIDDEN_STATE, None), list(others.values()))
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
-        return run_packed(self._run, feed, past) if self.packs_rows else self._run(feed, past)
+        return run_packed(self.run_graph, feed, past) if self.packs_rows else self.run_graph(feed, past)
 
-    def _run(self, feed: Feed, past: Memory | None) -> Output:
+    def run_graph(self, feed: Feed, past: Memory | None) -> Output:
+        """With the states in the graph's own layout."""
         state = past.state if past else empty_state(self.spec.slots, len(feed.tokens))
         if self.device.holds_states and not self.needs_rows_apart(feed):
             return self._run_on_device(feed, state)

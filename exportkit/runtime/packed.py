@@ -32,7 +32,7 @@ class PackedState(HeldState):
         return _picked(self.packed, (self.real.cumsum(1) - 1).clamp(min=0), self.real)
 
 
-def _packed(state: Mapping[str, Tensor], real: Tensor) -> Mapping[str, Tensor]:
+def packed(state: Mapping[str, Tensor], real: Tensor) -> Mapping[str, Tensor]:
     if isinstance(state, PackedState) and state.real.equal(real):
         return state.packed
     if real.all():
@@ -44,7 +44,7 @@ def _packed(state: Mapping[str, Tensor], real: Tensor) -> Mapping[str, Tensor]:
 def run_packed(run: Callable[[Feed, Memory | None], Output], feed: Feed, past: Memory | None) -> Output:
     """One step of `run`, which takes and returns packed states."""
     real = feed.mask != 0
-    output = run(feed, past and Memory(_packed(past.state, real[:, : feed.past])))
+    output = run(feed, past and Memory(packed(past.state, real[:, : feed.past])))
     return output if real.all() else replace(output, memory=Memory(PackedState(output.memory.state, real)))
 
 
