@@ -41,7 +41,7 @@ def export(
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to publish.")],
     format: Annotated[Format, Option(help="An ONNX graph, or a torch.export program.")] = "onnx",
     target: Annotated[
-        TargetName, Option(help="onnxruntime's kernels, those of 1.23, or standard ONNX only.")
+        TargetName, Option(help="onnxruntime's kernels, those of 1.23, standard ONNX only, or the form for CUDA.")
     ] = DEFAULT,
     dtype: Annotated[
         Dtype | None, Option(help="The precision of the weights and the cache: fp32, or fp16 for cuda.")

@@ -14,7 +14,7 @@ from functools import partial
 import onnx_ir as ir
 import sympy
 
-from exportkit.contract.guards import Expression, fold
+from exportkit.contract.guards import ASSERTION, Expression, fold
 from exportkit.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value, dims
 
 DOUBLE = ir.DataType.DOUBLE  # Python's float
@@ -90,7 +90,7 @@ class Assertions:
     def on_value(self, condition: Value, text: str) -> None:
         for sign, word in _WORDS.items():
             text = text.replace(sign, f" {word} ")
-        self._conditions[condition] = "_".join(["the_model_needs", *re.findall(r"\w+", text, re.ASCII)])
+        self._conditions[condition] = "_".join([ASSERTION, *re.findall(r"\w+", text, re.ASCII)])
 
     def gate(self, logits: Value) -> Value:
         """The same logits, where every condition holds."""

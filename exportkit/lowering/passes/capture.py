@@ -1,4 +1,8 @@
-"""What graph capture asks of a graph: no copy between the host and the device, and no loop."""
+"""What CUDA's graph capture asks of a graph: no control flow, and no copy between the host and the device.
+
+onnxruntime keeps shapes on the host, and arithmetic on shapes alone stays there. A kernel takes some of its inputs from
+the host, such as Reshape's shape, and all others from the device. A value that lies on the wrong side is copied.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,25 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from exportkit.contract.guards import ASSERTION
-from exportkit.contract.signature import LOGITS
-from exportkit.lowering.assertions import Assertions
-from exportkit.lowering.emitter import BOOL, FLOAT, HALF, INT64, Emitter, Value, dims
+from exportkit.lowering.emitter import BOOL, FLOAT, HALF, Emitter, Value, dims
 from exportkit.lowering.graph import Graph
 from exportkit.targets import group_query_attention as gqa
-from exportkit.tracing.sizes import S, T
+
+NOT_FOR_CAPTURE = "The graph is not for CUDA's graph capture"
+
+_HOST_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "TopK", "Trilu", "CumSum"), (1,)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Pad": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    gqa.OP_TYPE: (gqa.Input.TOTAL_SEQUENCE_LENGTH,),
+}
+_CONTROL_FLOW = {
+    "Loop": "it has a Loop, such as the one over its experts",
+    "Scan": "it has a Scan, such as that of a recurrent layer",
+    "If": "it has an If, such as the one that keeps a softcap off WebGPU",
+}
 
 
 def is_assertion(node: ir.Node | None) -> bool:
@@ -22,27 +39,16 @@ def is_assertion(node: ir.Node | None) -> bool:
 def require_none(g: Emitter, wrong: Mapping[str, Value], logits: Value) -> Value:
     """The same logits, where each of these tensors is all zeros. Its key says what is needed for that.
 
-    A shape can't follow a tensor's values without a copy to the host. So the sum is an index into a table of one entry.
-    The CPU's Gather raises on any other. CUDA's gives 0 for it, and then the logits are NaN.
+    A shape can't follow a tensor's values without a copy to the host. So the sum is an index into a table of one entry,
+    and the CPU's Gather raises on any other. A GPU's kernel can't raise, so there the logits become NaN.
     """
-    factor = None
+    factor = g.const(1.0, FLOAT)
     for need, values in wrong.items():
         total = g.op("ReduceSum", values, keepdims=0, shape=())
-        one = g.op("Gather", g.const([1.0], FLOAT), total, axis=0, shape=())
-        one.producer().name = g.name("_".join([ASSERTION, *need.split()]))  # type: ignore[union-attr]
-        factor = one if factor is None else g.math("Mul", factor, one)
-    return logits if factor is None else g.op("Mul", logits, g.math("Div", factor, factor), shape=dims(logits))
-
-
-def refuse_fixed_masks(graph: Graph) -> bool:
-    """For a graph that takes the mask's last columns for the new tokens'."""
-    g, assertions = graph.g, Assertions(graph.g)
-    for slot in (slot for slot in graph.spec.growing if slot.role.is_attention):
-        length = g.op("Shape", graph.inputs[slot.past], start=2, end=3, dtype=INT64, shape=(1,))
-        assertions.on_value(g.math("Equal", length, g.size(T - S), result=BOOL), "a mask that grows with the past")
-        g.graph.outputs[graph.output_names.index(LOGITS)] = assertions.gate(graph.output(LOGITS))
-        return True
-    return False
+        checked = g.op("Gather", g.reshape(factor, (1,)), total, axis=0, shape=())
+        checked.producer().name = g.name("_".join([ASSERTION, *need.split()]))  # type: ignore[union-attr]
+        factor = g.where(g.math("Equal", total, 0, result=BOOL), checked, float("nan"), FLOAT)
+    return g.op("Mul", logits, factor, shape=dims(logits))
 
 
 def assert_without_copies(graph: Graph) -> bool:
@@ -53,9 +59,30 @@ def assert_without_copies(graph: Graph) -> bool:
     return bool(assertions)
 
 
+def _first_to_copy(graph: Graph) -> ir.Node | None:
+    """The first node with an input on the wrong side."""
+    on_host: dict[Value | None, bool] = dict.fromkeys(graph.inputs.values(), False)  # constants lie on either side
+    for node in graph.g.graph:
+        sides = {index: on_host[value] for index, value in enumerate(node.inputs) if value in on_host}
+        if not sides:
+            continue
+        wanted = (1,) if node.op_type.startswith("Reduce") else _HOST_INPUTS.get(node.op_type, ())
+        gives_size = node.op_type in ("Shape", "Size") or (all(sides.values()) and sides.keys().isdisjoint(wanted))
+        if not gives_size and any(is_on_host != (index in wanted) for index, is_on_host in sides.items()):
+            return node
+        on_host |= dict.fromkeys(node.outputs, gives_size)
+    return None
+
+
 def note_what_leaves_the_device(graph: Graph) -> bool:
-    if graph.facts.packs_rows and any(node.outputs[0].dtype != HALF for node in graph.nodes(gqa.OP_TYPE)):
-        graph.note("CUDA's attention has no fp32 kernel, so in this graph attention would run on the CPU.")
-    if graph.facts.packs_rows and graph.nodes("Loop", "Scan"):
-        graph.note("The graph is not for CUDA's graph capture: it has a loop, such as the one over its experts.")
+    """A graph whose rows are not packed has its note already."""
+    if not graph.facts.packs_rows:
+        return False
+    if any(node.outputs[0].dtype != HALF for node in graph.nodes(gqa.OP_TYPE)):
+        graph.note(f"{NOT_FOR_CAPTURE}: CUDA's attention has no fp32 kernel, so attention would run on the CPU.")
+    if control_flow := graph.nodes(*_CONTROL_FLOW):
+        for node in control_flow:
+            graph.note(f"{NOT_FOR_CAPTURE}: {_CONTROL_FLOW[node.op_type]}.")
+    elif copying := _first_to_copy(graph):
+        graph.note(f"{NOT_FOR_CAPTURE}: its node {copying.name} needs a copy between the host and the device.")
     return False

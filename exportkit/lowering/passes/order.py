@@ -61,7 +61,7 @@ def structure_passes(target: Target) -> list[Pass]:
 
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
-    stored = [pack_projections, feed_attention_packed, *precision, store_weights]
+    stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights]
     return [*stored, avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
 
 

@@ -20,7 +20,7 @@ from exportkit.lowering.emitter import Value, dims, has_dims
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Linear
 from exportkit.lowering.passes.attention import fuse_attention
-from exportkit.lowering.passes.capture import is_assertion, refuse_fixed_masks, require_none
+from exportkit.lowering.passes.capture import NOT_FOR_CAPTURE, is_assertion, require_none
 from exportkit.lowering.passes.packed_conditions import establish_packing
 from exportkit.lowering.passes.packed_rows import PackedRows
 from exportkit.lowering.passes.rotary_tables import tabulate_rotations
@@ -41,13 +41,15 @@ def _varying_inputs(node: ir.Node) -> list[Value]:
 def _head(logits: Value) -> ir.Node | None:
     """The product that makes the logits, if they follow from its result alone, and nothing else does."""
     value = logits
-    while (node := value.producer()) and len(value.uses()) == (value is not logits):
+    while node := value.producer():
         sources = _varying_inputs(node)
         if len(sources) != 1 or not has_dims(sources[0]) or dims(sources[0])[:2] != (B, S):
             break
         if node.op_type == Linear.OP_TYPE:
             return node
         (value,) = sources
+        if len(value.uses()) > 1 or value.is_graph_output():
+            break
     return None
 
 
@@ -94,13 +96,16 @@ def _pack(graph: Graph, new_masks: list[Value]) -> None:
 
 
 def fuse_packed_attention(graph: Graph) -> bool:
+    if not any(slot.role.is_attention for slot in graph.spec.slots):
+        graph.note(f"{NOT_FOR_CAPTURE}: it has no attention, and its mask must end with the new tokens.")
+        return False
     try:
-        packable = establish_packing(graph)
+        new_masks = establish_packing(graph)
     except Refusal as refusal:
-        graph.note(f"Standard operators in attention, and the graph is not for CUDA's graph capture: {refusal}.")
-        return refuse_fixed_masks(graph)
+        graph.note(f"{NOT_FOR_CAPTURE}, and has standard operators in attention: {refusal}.")
+        return False
     fuse_attention(graph)
     graph.prune()
     tabulate_rotations(graph)
-    _pack(graph, packable.new_masks)
+    _pack(graph, new_masks)
     return True

@@ -8,8 +8,6 @@ still know a token's column, but only from the mask or the cache, so nothing els
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import onnx_ir as ir
 import z3
 
@@ -24,10 +22,6 @@ from exportkit.lowering.passes.capture import is_assertion
 from exportkit.lowering.rules import require
 from exportkit.tracing.sizes import B, S, T
 from exportkit.tracing.solver import Inexpressible, Solver
-
-
-class Packable(NamedTuple):
-    new_masks: list[Value]  # what the model's code reads of the mask: its part for the new tokens
 
 
 def _is_new_part_of(mask: Value, value: Value) -> bool:
@@ -65,8 +59,8 @@ def _kernel_reads(graph: Graph, nodes: list[ir.Node]) -> dict[ir.Node, list[Valu
     return operands
 
 
-def establish_packing(graph: Graph) -> Packable:
-    """Raises Refusal, with the reason."""
+def establish_packing(graph: Graph) -> list[Value]:
+    """Raises Refusal, with the reason. Returns all that the rest reads of the mask: its part for the new tokens."""
     spec, mask = graph.spec, graph.inputs[ATTENTION_MASK]
     require(spec.is_plain, "its cache holds more than keys and values")
     for refused in graph.refusals:
@@ -91,7 +85,7 @@ def establish_packing(graph: Graph) -> Packable:
             new_masks.append(value)
         elif node is not None and node not in operands and not (is_assertion(node) and _is_on_sizes(node)):
             waiting += reads(node)
-    return Packable(new_masks)
+    return new_masks
 
 
 def _is_on_sizes(assertion: ir.Node) -> bool:

@@ -27,7 +27,7 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Cos", "Sin", "Cast", 
 def _around_tokens(shape: Dims) -> list[Size] | None:
     """The axes, with each run of fixed sizes as one. None if another size varies, or one of the two comes twice."""
     runs: list[Size] = [1]
-    for size in (each for size in shape for each in ((B, S) if size == B * S else (size,))):
+    for size in (each for axis in shape for each in ((B, S) if axis == B * S else (axis,))):
         if isinstance(size, int):
             runs[-1] *= size
         elif size in (B, S) and size not in runs:
