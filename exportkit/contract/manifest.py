@@ -105,6 +105,7 @@ class Manifest:
     other_files: list[str]
     weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
     other_variants: list[OtherVariant] = field(default_factory=list)
+    other_notes: list[str] = field(default_factory=list)  # on the other files
 
     @property
     def variants(self) -> list[Manifest]:
@@ -134,7 +135,8 @@ class Manifest:
             for note in each.graph.notes:
                 variants.setdefault(note, []).append(str(each.options.variant))
         everywhere = 1 + len(self.other_variants)
-        return [note if len(names) >= everywhere else f"{', '.join(names)}: {note}" for note, names in variants.items()]
+        own = [note if len(names) >= everywhere else f"{', '.join(names)}: {note}" for note, names in variants.items()]
+        return own + self.other_notes
 
     def file(self, component: Component) -> str:
         return component.file(self.options.format, self.options.variant)

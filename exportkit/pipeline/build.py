@@ -13,7 +13,9 @@ from exportkit.pipeline.products import Job, Probed, Traced
 from exportkit.pipeline.stages import TRACED, run_stages
 from exportkit.system.resources import require_disk
 from exportkit.writing.browser import write_for_browsers
-from exportkit.writing.configs import write_configs, write_genai_config, write_tokenizer
+from exportkit.writing.configs import write_configs
+from exportkit.writing.genai.config import write_genai_config
+from exportkit.writing.tokenizer import write_tokenizer
 
 _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
 _OTHER_FILES = 2**20
@@ -54,7 +56,7 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
         other = _build_graph(replace(job, options=each), traced)
         manifest.other_variants.append(OtherVariant(each, other.spec, other.graph, other.graph_files))
         manifest.weights |= other.weights
-    write_genai_config(source, manifest, folder)
+    manifest.other_notes = write_genai_config(source, manifest, folder)
     if options.runs_on.for_browsers:
         write_for_browsers(manifest, folder)
     manifest.other_files = [name for name in _files(folder) if name not in manifest.files]

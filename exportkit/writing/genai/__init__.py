@@ -1,0 +1,1 @@
+"""What onnxruntime-genai 0.18 needs to run an export."""
