@@ -15,11 +15,11 @@ from tokenizers import decoders, pre_tokenizers
 import exportkit
 from benchmarks import peers
 from exportkit.contract.manifest import Manifest
+from exportkit.targets import TARGETS
 from models.tiny import tiny_model
 
 pytestmark = pytest.mark.interop
 LONG, SHORT, EOS, NEW = [5, 9, 33, 71, 20, 11, 8, 50, 61], [7, 44, 90], 2, 10
-TARGETS = ("ort", "web", "portable")
 RECURRENT = ("qwen3_next", "mamba2", "falcon_h1", "nemotron_h")
 TEXTS = ["The capital of France is", "Once", "It's 2024 (or so)...  two  spaces\n\n 12|x", "é 你好\u3002世界\u3000a…b"]
 
@@ -91,7 +91,7 @@ def export_with(out, model=None, **settings):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("model_type", ["llama", "gemma4_text", "lfm2", *RECURRENT])
 def test_a_family_gives_eagers_tokens(model_type, target, exported, answers, start):
-    model, folder = exported(model_type, target=target)
+    model, folder = exported(model_type, target=target, dtype="fp32")
     for rows in ([LONG], [LONG[:1]], [LONG[:3], SHORT]):
         assert answers(folder, rows) == eager(model, rows)
     generator = start(folder, [LONG], max_length=64)
@@ -126,7 +126,7 @@ def test_a_cache_that_genai_lacks_gets_no_config(model_type, exported):
 @pytest.mark.parametrize("model_type", ["llama", "gemma4_text", "lfm2", "qwen3_next"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_uneven_batches_and_beams_are_right_or_noted(model_type, target, exported, answers):
-    model, folder = exported(model_type, target=target)
+    model, folder = exported(model_type, target=target, dtype="fp32")
     notes = notes_of(folder)
     if "one prompt at a time" in notes:
         with pytest.raises(RuntimeError, match="out of data bounds"):
