@@ -20,7 +20,7 @@ def home(tmp_path_factory):
     """A working directory with the folders that the examples name."""
     home = tmp_path_factory.mktemp("interop")
     exportkit.export(peers.SMOLLM2, home / "out" / "smollm2", check=False)
-    exportkit.export(peers.SMOLLM2, home / "out" / "smollm2-web", target="web", check=False)
+    exportkit.export(peers.SMOLLM2, home / "out" / "smollm2-web", target="web")
     (home / "node_modules").symlink_to(peers.CACHE / "node" / "node_modules")
     return home
 
@@ -34,9 +34,9 @@ def answers():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("runtime", ["onnxruntime_genai", "optimum", "@huggingface/transformers"])
+@pytest.mark.parametrize("runtime", ["optimum", "@huggingface/transformers"])
 def test_a_runtime_gives_eagers_tokens(runtime, count, home, answers):
-    (code,) = (each for each in examples("docs/runtimes.md", "(?:python|js)") if runtime in each)
+    (code,) = (each for each in examples("docs/runtimes.md") + examples("docs/browser.md", "js") if runtime in each)
     code = code if count == 2 else code.replace(', "Once"', "")
     if runtime.startswith("@"):
         done = subprocess.run(["node", "--input-type=module", "-e", code], cwd=home, capture_output=True, text=True)

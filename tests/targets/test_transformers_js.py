@@ -24,20 +24,23 @@ const { verdict } = await verify(model, Tensor);
 const output = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), max_new_tokens: 8 });
 console.log(JSON.stringify([verdict, output.tolist().map((row) => row.map(Number))]));
 """
+IDS, MASK = tokens(2, 7), torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])
 KNOWN = ("llama", "gpt2", "bloom", "gemma3_text", "deepseek_v3")
 UNKNOWN = ("mixtral", "falcon", "gpt_bigcode", "gemma3n_text")
 HYBRIDS = ("lfm2", "qwen3_next", "falcon_h1", "jamba")
 
 
+def generate(folder):
+    command = ["node", "--input-type=module", "-e", GENERATE, json.dumps([str(folder), IDS.tolist(), MASK.tolist()])]
+    return subprocess.run(command, cwd=CACHE / "node", capture_output=True, text=True)
+
+
 def assert_eagers_tokens(model, folder):
-    ids, mask = tokens(2, 7), torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])
-    given = json.dumps([str(folder), ids.tolist(), mask.tolist()])
-    command = ["node", "--input-type=module", "-e", GENERATE, given]
-    done = subprocess.run(command, cwd=CACHE / "node", capture_output=True, text=True)
+    done = generate(folder)
     assert done.returncode == 0, done.stderr[-2000:]
     verdict, rows = json.loads(done.stdout.splitlines()[-1])
     assert verdict.startswith("PASSED")
-    assert rows == model.generate(ids, attention_mask=mask, max_new_tokens=8).tolist()
+    assert rows == model.generate(IDS, attention_mask=MASK, max_new_tokens=8).tolist()
 
 
 @pytest.mark.parametrize("model_type", KNOWN + UNKNOWN + HYBRIDS)
@@ -46,6 +49,12 @@ def test_a_type_gives_eagers_tokens(model_type, out):
     model.generation_config.eos_token_id = model.config.eos_token_id = None
     exportkit.export(model, out, target="web", variant="fp32")
     assert_eagers_tokens(model, out)
+
+
+def test_the_default_target_does_not_load(folder):
+    done = generate(folder)
+    assert done.returncode != 0
+    assert "GroupQueryAttention" in done.stderr
 
 
 def test_split_data_files_are_all_loaded(monkeypatch, out):

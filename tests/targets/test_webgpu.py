@@ -44,6 +44,12 @@ def test_a_graph_that_needs_positions_or_a_softcap_in_attention_does_not_load(mo
         onnxruntime.InferenceSession(folder / "onnx" / "model.onnx", providers=[WEBGPU], enable_fallback=False)
 
 
+def test_a_default_graph_that_does_load_is_wrong_only_by_the_drivers_fault(out):
+    exportkit.export(tiny_model("gpt2"), out)
+    failed = {each.name for each in exportkit.verify(out, provider="webgpu").failures}
+    assert failed == {"long-prompt", "left-pad-row0"}  # those with 32 new tokens or more
+
+
 @pytest.fixture(scope="module")
 def web(checkpoint, tmp_path_factory):
     return exportkit.export(checkpoint, tmp_path_factory.mktemp("webgpu") / "web", target="web").path
