@@ -1,4 +1,4 @@
-"""Compute only the chosen experts: one loop over those that some row chose, each multiplying its own rows."""
+"""Compute only the chosen experts, in a loop that holds one matrix at a time and multiplies it by its own rows."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from exportkit.lowering.aten.indexing import top_k
-from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value, dims, made_by, operands, typed
+from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value, dims, made_by, operands, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Rule, require
 
 
-def _grouped_product(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
-    """rows [R, K] by matrices [E, N, K], or [E, K, N] if transposed."""
+def _by_expert(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
+    """rows [R, K] by matrices [E, N, K], or [E, K, N] if transposed: a Loop with a turn for each chosen expert."""
     count = dims(experts)[0]
     order = top_k(g, experts, count, 0, largest=False)[1]
     chosen, _, _, sizes = (typed(each, INT64, None) for each in g.node("Unique", [experts], 4, sorted=1))
@@ -37,6 +37,66 @@ def _grouped_product(g: Emitter, rows: Value, matrices: Value, experts: Value, t
     joined = g.op("ConcatFromSequence", products, axis=0, dtype=rows.dtype)
     shape = (count, dims(matrices)[2 if transposed else 1])
     return g.op("Gather", joined, top_k(g, order, count, 0, largest=False)[1], axis=0, shape=shape)
+
+
+class _Blocks(NamedTuple):
+    """The rows, dealt into blocks of one height. Each block is one expert's."""
+
+    owners: Value  # [blocks]: the expert
+    sources: Value  # [blocks, height]: the row in each place, or 0 in a spare one
+    places: Value  # [R, 2]: each row's block, and its place there
+
+
+def _dealt(g: Emitter, experts: Value, total: int) -> _Blocks:
+    """With a height above R / E, the rows fill fewer than E blocks, and each expert leaves at most one part-filled.
+
+    What depends on the choices is int32, because tract takes an int64 for a symbolic size.
+    """
+    (count,) = dims(experts)
+    height = g.op("Add", g.op("Div", g.size(count), g.const([total])), g.const([1]))
+    zero, one, tall = g.const(0, INT32), g.const(1, INT32), g.cast(height, INT32)
+    everyone, blocks = g.const(range(total), INT32), g.op("Min", g.size(count), g.const([2 * total - 1]))
+
+    def column(vector: Value) -> Value:
+        return g.op("Unsqueeze", vector, g.const([1]))
+
+    def compared(op_type: str, down: Value, across: Value) -> Value:
+        return g.cast(g.op(op_type, column(down), across, dtype=BOOL), INT32)
+
+    def summed(table: Value, axis: int) -> Value:
+        return g.op("ReduceSum", table, g.const([axis]), keepdims=0)
+
+    def sum_before(values: Value) -> Value:
+        return g.op("CumSum", values, g.const(0), exclusive=1)
+
+    experts = g.op("Gather", everyone, experts, axis=0)  # an index may count from the end
+    chose = compared("Equal", experts, everyone)  # [R, E]
+    rank = summed(g.op("Mul", sum_before(chose), chose), 1)  # among the rows of its expert
+    filled = g.op("Div", g.op("Add", summed(chose, 0), g.op("Sub", tall, one)), tall)  # each expert's blocks
+    firsts = sum_before(filled)
+    block = g.op("Add", g.op("Gather", firsts, experts, axis=0), g.op("Div", rank, tall))
+    places = g.cast(g.op("Concat", column(block), column(g.op("Mod", rank, tall)), axis=1), INT64)
+
+    numbers = g.op("Slice", g.const(range(2 * total - 1), INT32), g.const([0]), blocks)
+    owners = g.op("Sub", summed(compared("GreaterOrEqual", numbers, firsts), 1), one)
+    spare = g.op("Expand", zero, g.op("Concat", blocks, height, axis=0))
+    sources = g.op("ScatterND", spare, places, g.cast(g.arange(count), INT32))
+    return _Blocks(owners, sources, places)
+
+
+def _by_block(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
+    """The same product as a Scan whose turns all have the same shapes. Spare places cost up to twice the work."""
+    blocks, width = _dealt(g, experts, dims(matrices)[0]), dims(matrices)[2 if transposed else 1]
+    body = Emitter(ir.Graph([], [], nodes=[], name=g.name("block")), outer=g)
+    owner, block = body.input(g.name("owner"), INT32, ()), body.input(g.name("rows"), rows.dtype or FLOAT, None)
+    # This changes no value. Without it tract's optimizer moves axes in and out of the loop for ever.
+    block = body.op("Gather", body.op("Unsqueeze", block, g.const([0])), g.const(0), axis=0)
+    matrix = body.op("Gather", matrices, owner, axis=0)
+    body.graph.outputs.append(body.op("Gemm", block, matrix, transB=int(not transposed)))
+
+    dealt = g.op("Gather", rows, blocks.sources, axis=0)  # OpenVINO lets a body read only constants from outside
+    (products,) = g.node("Scan", [blocks.owners, dealt], body=body.graph, num_scan_inputs=2)
+    return g.op("GatherND", typed(products, rows.dtype, None), blocks.places, shape=(dims(experts)[0], width))
 
 
 class _Product(NamedTuple):
@@ -68,7 +128,9 @@ def _check(graph: Graph, product: _Product) -> None:
 def _rewrite(graph: Graph, product: _Product) -> None:
     g = graph.g
     rows, experts = g.flatten(product.rows, 1), g.cast(product.experts, INT64)
-    grouped = _grouped_product(g, rows, product.matrices, experts, product.transposed)
+    # OpenVINO corrupts its memory in a loop whose shapes change from turn to turn, and tract has no Loop.
+    multiply = _by_block if graph.target.is_standard else _by_expert
+    grouped = multiply(g, rows, product.matrices, experts, product.transposed)
     graph.replace(product.result, g.reshape(grouped, dims(product.result)))
 
 
