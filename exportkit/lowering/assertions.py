@@ -15,7 +15,7 @@ import onnx_ir as ir
 import sympy
 
 from exportkit.contract.guards import ASSERTION, Expression, fold
-from exportkit.lowering.emitter import BOOL, FLOAT, INT64, Emitter, Value, dims
+from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value, dims
 
 DOUBLE = ir.DataType.DOUBLE  # Python's float
 _ARITHMETIC = {"+": "Add", "*": "Mul", "min": "Min", "max": "Max", "abs": "Abs"}
@@ -71,6 +71,23 @@ def _operators(g: Emitter) -> dict[str, Callable[..., Value]]:
     }
 
 
+def _by_reshape(g: Emitter, holds: Value, name: str) -> Value:
+    """1, from a node of this name that fails unless `holds`. It has no known shape, so no pass drops it."""
+    shape = g.op("Where", holds, g.const([1, 1]), g.const([2, 2]), dtype=INT64, shape=(2,))
+    one = g.op("Reshape", g.where(holds, 1.0, float("nan"), FLOAT), shape)
+    one.producer().name = name  # type: ignore[union-attr]
+    return one
+
+
+def _by_broadcast(g: Emitter, holds: Value, name: str) -> Value:
+    """The same for tract, which loads no Reshape that it can't prove: [0, 1] + [1, 0], or else [0, 1, 2] + [1, 0]."""
+    length = g.reshape(g.where(holds, 2, 3, INT32), ())
+    steps = g.cast(g.op("Range", g.const(0, INT32), length, g.const(1, INT32)), FLOAT)
+    ones = g.op("Add", steps, g.const([1, 0], FLOAT))
+    ones.producer().name = name  # type: ignore[union-attr]
+    return g.op("Mul", g.op("ReduceMax", ones), g.where(holds, 1.0, float("nan"), FLOAT))
+
+
 class Assertions:
     def __init__(self, g: Emitter) -> None:
         self._g = g
@@ -92,15 +109,11 @@ class Assertions:
             text = text.replace(sign, f" {word} ")
         self._conditions[condition] = "_".join([ASSERTION, *re.findall(r"\w+", text, re.ASCII)])
 
-    def gate(self, logits: Value) -> Value:
+    def gate(self, logits: Value, is_portable: bool) -> Value:
         """The same logits, where every condition holds."""
         g = self._g
         for condition, name in self._conditions.items():
             holds = g.reshape(g.cast(condition, BOOL), (1,))
-            shape = g.op("Where", holds, g.const([1, 1]), g.const([2, 2]), dtype=INT64, shape=(2,))
-            one = g.op(
-                "Reshape", g.where(holds, 1.0, float("nan"), FLOAT), shape
-            )  # no known shape, so no pass drops it
-            one.producer().name = g.name(name)  # type: ignore[union-attr]
+            one = (_by_broadcast if is_portable else _by_reshape)(g, holds, g.name(name))
             logits = g.op("Mul", logits, one, shape=dims(logits))
         return logits

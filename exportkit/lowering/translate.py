@@ -62,7 +62,7 @@ class _Translator:
         env |= {node: self._tensor(node) for node in nodes if node.name in self.tensor_names}
         self._walk(nodes, env)
         self.results |= {name: env[node] for name, node in self.outputs.items()}
-        self.results[LOGITS] = self.assertions.gate(self.results[LOGITS])
+        self.results[LOGITS] = self.assertions.gate(self.results[LOGITS], self.graph.target.is_standard)
         for signature in components(graph.spec, graph.options).values():
             for name in signature.output_names:
                 graph.add_output(name, self.results[name])

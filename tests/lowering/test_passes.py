@@ -28,6 +28,7 @@ from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
+from exportkit.lowering.passes.sizes import equate_sizes_as_floats
 from exportkit.lowering.passes.storage import store_weights
 from exportkit.lowering.passes.webgpu import avoid_flash_kernel, bar_webgpu
 from exportkit.lowering.rules import Rule, itself
@@ -421,9 +422,9 @@ def test_cancel_layouts(back, left):
     assert counts(rewritten(draw, cancel_layouts))["Transpose"] == left
 
 
-def experts(s, columns=1, axis=0):
+def experts(s, columns=1, axis=0, choice=lambda s: s.g.math("Mod", s.ids, 4)):
     rows = s.g.reshape(s.x, (B * S, WIDTH // columns, columns))
-    chosen = s.g.reshape(s.g.math("Mod", s.ids, 4, dtype=INT64), (B * S,))
+    chosen = s.g.reshape(choice(s), (B * S,))
     stacked = s.normal(4, 4, WIDTH // columns)
     picked = s.g.op("Gather", stacked, chosen, axis=axis, shape=[(B * S, 4), (4, B * S)][axis] + (WIDTH // columns,))
     product = s.g.op("MatMul", s.g.swap(picked, 0, axis), rows, shape=(B * S, 4, columns))
@@ -433,6 +434,33 @@ def experts(s, columns=1, axis=0):
 @pytest.mark.parametrize(("settings", "loops"), [({}, 1), ({"columns": 2}, 0), ({"axis": 1}, 0)], ids=str)
 def test_loop_over_experts(settings, loops):
     assert counts(rewritten(lambda s: experts(s, **settings), loop_over_experts))["Loop"] == loops
+
+
+CHOICES = {  # of 4 experts, from the token ids
+    "spread": lambda s: s.g.math("Mod", s.ids, 4),
+    "all the last": lambda s: s.Add(s.Mul(s.ids, 0), 3),
+    "mostly one": lambda s: s.g.math("Min", s.g.math("Div", s.ids, 4), 3),
+    "from the end": lambda s: s.Sub(s.g.math("Mod", s.ids, 4), 4),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_portable_experts_run_in_blocks(choice):
+    sizes = [(1, length, 0) for length in range(1, 18)] + [(3, 100, 0)]
+    graph = rewritten(lambda s: experts(s, choice=CHOICES[choice]), loop_over_experts, sizes=sizes, target="portable")
+    assert (counts(graph)["Scan"], counts(graph)["Loop"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("target", "of_size", "is_float"), [("portable", True, True), ("portable", False, False), ("ort", True, False)]
+)
+def test_equate_sizes_as_floats(target, of_size, is_float):
+    def draw(s):
+        number = s.g.size(S) if of_size else s.Add(s.g.reshape(s.ids, (B, S, 1)), s.g.size(S))
+        return s.Add(s.x, s.Equal(number, 7))
+
+    (node,) = rewritten(draw, equate_sizes_as_floats, target=target).nodes("Equal")
+    assert node.inputs[0].dtype.is_floating_point() == is_float
 
 
 @pytest.mark.parametrize(("lower", "op_type"), [(fuse_scans, "LinearAttention"), (spell_out_scans, "Scan")])

@@ -20,6 +20,7 @@ from exportkit.lowering.passes.packed_attention import fuse_packed_attention
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
 from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
+from exportkit.lowering.passes.sizes import equate_sizes_as_floats
 from exportkit.lowering.passes.storage import store_weights
 from exportkit.lowering.passes.webgpu import avoid_flash_kernel, bar_webgpu
 from exportkit.lowering.rules import Pass, Rule
@@ -48,6 +49,7 @@ STRUCTURE = (
     Step(fuse_packed_attention, Kernel.ATTENTION, captured=True),
     Step(assert_without_copies, captured=True),
     Step(spell_out_attention),
+    Step(equate_sizes_as_floats),
     Step(cancel_layouts, Kernel.ATTENTION),
     Step(fuse_residuals, Kernel.RMS_NORM),
     Step(rotate_in_attention, Kernel.QUERY_SEQLENS),
