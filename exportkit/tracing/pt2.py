@@ -70,10 +70,12 @@ def _unbounded(program: ExportedProgram, keep_upper_bounds: bool = True) -> Expo
             for node, name in itertools.product(module.graph.nodes, _PRIVATE_METADATA):
                 node.meta.pop(name, None)
             module.recompile()
-    for symbol, bounds in program.range_constraints.items():
-        program.range_constraints[symbol] = size_range(0, bounds.upper if keep_upper_bounds else None)
+    for size, bounds in list(program.range_constraints.items()):
+        if size.is_Symbol:
+            program.range_constraints[size] = size_range(0, bounds.upper if keep_upper_bounds else None)
+        else:  # such as past + new. torch never enforces its range, and can't decompose a loaded program that has one
+            del program.range_constraints[size]
     drop_input_guards(program)
-    program.example_inputs = None
     return program
 
 
