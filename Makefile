@@ -86,5 +86,18 @@ interop: .cache/lavapipe
 interop: export VK_ICD_FILENAMES = $(CURDIR)/.cache/lavapipe/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 interop: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
 
+# Each in a folder of its own, with only what it needs: no second torch, and no openvino-telemetry.
+PACKAGES_openvino := openvino
+PACKAGES_tract := tract
+PACKAGES_executorch := executorch torchao ruamel.yaml tabulate
+RUNTIMES := $(patsubst %,.cache/%/.installed,openvino tract executorch)
+
+$(RUNTIMES): .cache/%/.installed: constraints.txt | setup
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) $(PACKAGES_$*)
+	touch $@
+
+interop: $(RUNTIMES)
+
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -48,7 +48,7 @@ class Eager:
 
     def __call__(self, ids, mask, positions, past):
         with torch.no_grad():
-            output = self.model(ids, mask, positions, **{CACHE_NAME: past}, use_cache=True)
+            output = self.model(ids, attention_mask=mask, position_ids=positions, **{CACHE_NAME: past}, use_cache=True)
         return output.logits, returned_cache(output)
 
 
