@@ -34,11 +34,17 @@ def program(tmp_path_factory):
     return make
 
 
-def test_a_program_keeps_its_example_inputs_and_decomposes(program):
+def test_a_program_keeps_its_example_inputs(exported):
+    model, folder = exported("llama", format="pt2")
+    loaded = torch.export.load(folder / "model.pt2")
+    (ids, *others), _ = loaded.example_inputs
+    assert loaded.module()(ids, *others)[0].shape == (*ids.shape, model.config.vocab_size)
+
+
+@interop
+def test_a_decomposed_program_steps_like_eager_and_keeps_a_guard(program):
     model, folder = program("llama", guarded=True)
     exec(example("core", folder), names := {})
-    (ids, *others), _ = names["program"].example_inputs
-    assert names["step"](ids, *others)[0].shape == (*ids.shape, model.config.vocab_size)
     runner = Stepper(names["step"], folder)
     with torch.no_grad():
         assert_steps_like_eager(runner, model)
