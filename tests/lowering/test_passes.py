@@ -505,7 +505,9 @@ def test_bar_webgpu(key_table, barred):
 
 def test_every_pass_is_tried_here():
     passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
-    assert [each for each in passes if not any(each is tried for tried in globals().values())] == []
+    untried = [each for each in passes if not any(each is tried for tried in globals().values())]
+    # These need a whole model, so tests/targets/test_cuda.py tries them.
+    assert untried == [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
 
 
 def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():
