@@ -118,7 +118,7 @@ def mask_ignored_beyond(length):
 
 
 def use_the_flash_kernel(s):
-    """No fault of the graph's: it lets a `web` graph reach the WebGPU kernel that software drivers get wrong."""
+    """No fault of the graph's: it lets a `web` graph reach the WebGPU kernel that lavapipe gets wrong."""
     for node in s.nodes("GroupQueryAttention"):
         s.set(node, smooth_softmax=0)
         node.input.pop()

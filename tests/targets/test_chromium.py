@@ -1,5 +1,6 @@
 """The example page in Chromium, on WASM and on WebGPU with its software driver, SwiftShader."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -8,11 +9,13 @@ import subprocess
 import pytest
 import torch
 import transformers
-from faults import FAULTS, rewrite, use_the_flash_kernel
+from faults import FAULTS, rewrite
 from helpers import ROOT, copy_of, save_checkpoint
 
 import exportkit
 from benchmarks import peers
+from exportkit.lowering.passes import order
+from exportkit.targets import TARGETS
 from models.tiny import tiny_model
 
 pytestmark = pytest.mark.interop
@@ -41,7 +44,9 @@ def visit(site, **settings):
 
 def eagers_answer(checkpoint):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager"
+    )
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids
     return tokenizer.decode(model.generate(ids, max_new_tokens=TOKENS)[0, ids.shape[1] :], skip_special_tokens=True)
 
@@ -84,11 +89,15 @@ def test_windows_softcap_and_recurrent_state_are_right_on_webgpu(model_type, sit
     assert verdict.startswith("PASSED on webgpu")
 
 
-def test_the_page_falls_back_to_wasm_where_the_driver_is_wrong(site, tiny, checkpoint):
-    rewrite(copy_of(tiny, site / "out", "flash"), use_the_flash_kernel)
-    verdict, pieces = visit(site, folder="flash")
+def test_the_page_falls_back_to_wasm_where_webgpu_is_wrong(site, tiny, tmp_path, monkeypatch):
+    """The softcap is left in the fused attention, which ignores it on WebGPU."""
+    monkeypatch.setitem(TARGETS, "web", dataclasses.replace(TARGETS["web"], for_browsers=False))
+    monkeypatch.setattr(order, "bar_webgpu", lambda graph: False)
+    checkpoint = save_checkpoint(tiny_model("gemma2", attn_logit_softcapping=1.0), tmp_path)
+    shutil.copy(tiny / "verify.mjs", exportkit.export(checkpoint, site / "out" / "softcap", target="web").path)
+    verdict, pieces = visit(site, folder="softcap")
     first, second = verdict.splitlines()
-    assert first.startswith("FAILED on webgpu: long-prompt")
+    assert first.startswith("FAILED on webgpu") and "is off by" in first
     assert second.startswith("PASSED on wasm")
     assert "".join(pieces) == eagers_answer(checkpoint)
 
