@@ -201,7 +201,11 @@ def verify(
 
     settings = SessionSettings(find_providers(provider))
     folder, variant = _export_around(as_path(path), variant)
-    return verify_folder(folder, _opened_folder(folder, variant, allow_edits)[0], settings)
+    report = verify_folder(folder, _opened_folder(folder, variant, allow_edits)[0], settings)
+    variants = [each.options.variant for each in Manifest.read(folder).variants]
+    if others := [name for name in variants if name and name != report.variant]:
+        report.notes.append(f"Not replayed: {', '.join(others)}. Verify each with --variant.")
+    return report
 
 
 def _opened_folder(folder: Path, variant: Variant | None, allow_edits: bool) -> tuple[Manifest, bool]:

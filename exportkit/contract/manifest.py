@@ -20,7 +20,7 @@ FORMAT_VERSION = 2
 MANIFEST = "exportkit.json"
 PARITY = "parity.json"
 TRANSFORMERS_CONFIG = "config.4.0.0.json"  # the model's own, where config.json had to change for transformers.js
-_REQUIRED = ("config.json", "generation_config.json")
+_REQUIRED = ("config.json", "generation_config.json", TRANSFORMERS_CONFIG)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class RecordedScenario:
 
     name: str
     steps: list[RecordedStep]
+    tolerance: float = 0.0  # takes the place of the graph's bound if it is wider, for a graph that rounds activations
 
 
 @dataclass(frozen=True)
@@ -103,4 +104,5 @@ def _compares_something(graph: RecordedGraph) -> bool:
         and all(step.expected and 0 < step.scale < float("inf") for step in steps)
         and all(1 < len(each.ids) == len(each.logits) for each in samples)
         and all(0 < bound < 1 for bound in (graph.tolerance.cpu, graph.tolerance.gpu))
+        and all(0 <= scenario.tolerance < 1 for scenario in graph.scenarios)
     )

@@ -25,10 +25,11 @@ from exportkit.parity.eager import EagerRunner
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.recorder import Recorder
 from exportkit.parity.scenarios import Scenario, scenarios_for
-from exportkit.parity.sessions import exact_activations, expose_sums, for_checking
+from exportkit.parity.sessions import expose_sums, for_checking
 from exportkit.parity.turns import Subject, run_scenarios
 from exportkit.parity.weights.findings import Findings
 from exportkit.runtime.folder import open_folder
+from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner, Tensor
 from exportkit.tasks.probe import Probe, probe

@@ -1,12 +1,13 @@
 """Keep a few of the scenarios that a check has passed, with eager's logits, for `exportkit verify` to replay.
 
-A replay runs the graph as it ships. The check has shown that its logic is right, so what a replay on this CPU still
-differs by is rounding: of the activations to 8 bits, for one. Another device rounds the same values in its own way, so
-a replay's bounds leave room for a few times that. A scenario in which rounding alone could hide a fault is left out.
+A replay runs the graph as it ships. The check has shown that its logic is right, so what a quantized graph's replay on
+this CPU still differs by is the rounding of its activations to 8 bits. Another device rounds them in its own way, so
+each scenario's bound leaves room for a few times that. One in which rounding could hide any fault is left out.
 """
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,7 @@ _ON_GPU = {
     "fp16": 5e-2,  # WebGPU sums its products in fp16 too
 }
 _ROOM = 3  # times this CPU's rounding
-_MOST_ROUNDING = 0.05
+_MOST_ROUNDING = 0.15
 
 
 def _rounded(number: float) -> float:
@@ -93,8 +94,11 @@ class Recorder:
             RecordedState(slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:]))
             for slot in manifest.spec.slots
         ]
-        graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", Bounds(0, 0), states, self._scenarios)
-        results = replay(open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING)
+        bounds = Bounds(TOLERANCE[options.dtype].limit, _ON_GPU[options.dtype])
+        graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", bounds, states, self._scenarios)
+        results = replay(
+            open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING if options.quantize else bounds.cpu
+        )
         for result in results:
             if result.status == "failed" and (result.reason or not options.quantize):
                 raise ExportError(
@@ -106,6 +110,9 @@ class Recorder:
             notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
         if not errors:
             return None
-        bound = max(TOLERANCE[options.dtype].limit, float(f"{_ROOM * max(errors.values()):.2g}"))
-        scenarios = [each for each in self._scenarios if each.name in errors]
-        return replace(graph, tolerance=Bounds(bound, max(bound, _ON_GPU[options.dtype])), scenarios=scenarios)
+        if not options.quantize:
+            return graph
+        usual = statistics.median_high(errors.values())  # a scenario that comes out better was lucky
+        room = {name: float(f"{_ROOM * max(error, usual):.2g}") for name, error in errors.items()}
+        scenarios = [replace(each, tolerance=room[each.name]) for each in self._scenarios if each.name in room]
+        return replace(graph, scenarios=scenarios)

@@ -33,14 +33,3 @@ def expose_sums(model: onnx.ModelProto) -> None:
         for name in _sums(node):
             if name and name not in known:
                 model.graph.output.add(name=name)
-
-
-def exact_activations(model: onnx.ModelProto) -> None:
-    """Make quantized products round nothing but their weights."""
-    graphs = [model.graph]
-    while graphs:
-        for attribute in (each for node in graphs.pop().node for each in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-            elif attribute.HasField("g"):
-                graphs.append(attribute.g)

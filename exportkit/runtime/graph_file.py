@@ -49,3 +49,14 @@ def read_graph(path: Path) -> onnx.ModelProto:
             if entry.key == "location":
                 require_inside(entry.value, path)
     return model
+
+
+def exact_activations(model: onnx.ModelProto) -> None:
+    """Make quantized products round nothing but their weights."""
+    graphs = [model.graph]
+    while graphs:
+        for attribute in (each for node in graphs.pop().node for each in node.attribute):
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+            elif attribute.HasField("g"):
+                graphs.append(attribute.g)

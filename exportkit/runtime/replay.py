@@ -54,4 +54,4 @@ def replay_scenario(run: RunStep, graph: RecordedGraph, scenario: RecordedScenar
 
 
 def replay(run: RunStep, graph: RecordedGraph, bound: float) -> list[ScenarioResult]:
-    return [replay_scenario(run, graph, scenario, bound) for scenario in graph.scenarios]
+    return [replay_scenario(run, graph, scenario, max(bound, scenario.tolerance)) for scenario in graph.scenarios]

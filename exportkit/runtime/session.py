@@ -89,8 +89,8 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> on
     except Exception as error:
         if WEBGPU in settings.names and _BARRED in str(error):
             raise InputError(
-                f"{path} refuses to load on WebGPU, whose attention ignores the positions or the softcap that it "
-                "needs. Export with --target web."
+                f"{path} refuses to load on WebGPU, whose attention ignores the positions, lengths or softcap that "
+                "it needs. Export with --target web."
             ) from error
         raise InputError(
             f"onnxruntime {onnxruntime.__version__} can't load {path}: {brief(error)} Upgrade it, or export again."

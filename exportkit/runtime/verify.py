@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from exportkit.contract.report import Report
 from exportkit.contract.signature import DECODER, INPUT_IDS, INPUTS_EMBEDS
 from exportkit.errors import InputError, ParityError
 from exportkit.runtime.device import DeviceSession, Held
+from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import nodes_on_cpu
-from exportkit.runtime.replay import RunStep, replay
+from exportkit.runtime.replay import RunStep, replay, replay_scenario
 from exportkit.runtime.session import SessionSettings, open_sessions
 
 _NO_RECORDING = (
@@ -71,6 +73,13 @@ def _replayed(
     bound = graph.tolerance.cpu if settings.is_cpu else graph.tolerance.gpu
     report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
     report.providers, report.variant = settings.names, manifest.options.variant
+    if (widest := max(scenario.tolerance for scenario in graph.scenarios)) > bound:
+        report.notes.append(f"The graph rounds its activations, so these scenarios have wider bounds, up to {widest}.")
+        if report.passed and not settings.is_cpu:  # a kernel's fault can hide in those
+            exact = _onnx_steps(manifest, *open_sessions(folder, manifest, settings, exact_activations))
+            for each in graph.scenarios:
+                report.scenarios.append(replay_scenario(exact, graph, replace(each, name=f"{each.name}-exact"), bound))
+            report.notes.append("Those that end in -exact round none, and keep the tolerance.")
     return report
 
 
@@ -82,7 +91,7 @@ def verify_folder(folder: Path, manifest: Manifest, settings: SessionSettings) -
     report = _replayed(folder, manifest, graph, run, settings)
     report.fallbacks = fallbacks
     report.notes.append("Only some logits are compared, after each token's mean difference is taken off.")
-    if manifest.options.rounds_weights:
+    if manifest.options.dtype != "fp32" or (manifest.options.quantize and settings.is_cpu):
         report.notes.append(
             "This graph's own rounding can hide a small fault. `exportkit check --provider` is stricter, and so is the "
             "replay of an fp32 export."

@@ -46,6 +46,11 @@ def write_for_browsers(manifest: Manifest, folder: Path) -> None:
             each.graph.notes.append(f"{problem} Export a smaller --variant, such as q4f16.")
         if reason := why_it_cannot_run(each.spec, each.options):
             each.graph.notes.append(f"transformers.js can't run this graph: {reason}.")
+    if switch := manifest.spec.refill_at:
+        manifest.other_notes.append(
+            f"In transformers.js, keep a sequence within {switch} tokens: past those, this model computes its cache "
+            "again with other RoPE frequencies, and transformers.js goes on with the old one."
+        )
     if not why_it_cannot_run(manifest.spec, manifest.options) and (other := stand_in(config, manifest.spec)):
         write_json(folder / TRANSFORMERS_CONFIG, config)
         config = other

@@ -48,7 +48,7 @@ async function replay(session, tensor, graph, scenario, tolerance) {
       past = Object.fromEntries(graph.states.map((state) => [state.past, outputs[state.present]]));
       const error = difference(await outputs.logits.getData(true), outputs.logits.dims, step) / step.scale;
       result.error = Math.max(result.error, error);
-      if (!(error <= tolerance)) result.reason = `${step.name} is off by ${error.toExponential(1)}`;
+      if (!(error <= Math.max(tolerance, scenario.tolerance))) result.reason = `${step.name} is off by ${error.toExponential(1)}`;
     } catch (error) {
       result.reason = `${step.name} raised: ${error?.message ?? error}`;
     }
@@ -59,7 +59,7 @@ async function replay(session, tensor, graph, scenario, tolerance) {
 }
 
 /**
- * Resolves to { passed, verdict, device, tolerance, scenarios }. Run nothing else on the model meanwhile.
+ * Resolves to { passed, verdict, device, scenarios }. Run nothing else on the model meanwhile.
  *
  * model: a transformers.js model, or an onnxruntime InferenceSession.
  * Tensor: that library's Tensor class.
@@ -67,10 +67,12 @@ async function replay(session, tensor, graph, scenario, tolerance) {
  */
 export async function verify(model, Tensor, options = {}) {
   const session = model.sessions?.model ?? model;
+  if (!session.run) throw new TypeError("Pass a model or an InferenceSession. Of a pipeline, pass its `model`.");
   const { format_version: version, graphs } = options.recording ?? (await recordedSteps());
   if (version !== 1) throw new Error("These recorded steps are not for this module. Use the two from one export.");
-  const dtype = options.dtype ?? session.config?.dtype ?? graphs[0].dtype;
-  const device = options.device ?? session.config?.device ?? "cpu";
+  const dtype = session.config?.dtype ?? options.dtype ?? (graphs.length === 1 ? graphs[0].dtype : undefined);
+  if (!dtype) throw new Error(`Pass this session's dtype: one of ${graphs.map((each) => each.dtype)}.`);
+  const device = session.config?.device ?? options.device ?? "cpu";
   const graph = graphs.find((each) => each.dtype === dtype);
   if (!graph) throw new Error(`No steps are recorded for ${dtype}, only for ${graphs.map((each) => each.dtype)}.`);
 
@@ -84,8 +86,8 @@ export async function verify(model, Tensor, options = {}) {
 
   const failure = scenarios.find((each) => !each.passed);
   const passed = scenarios.length > 0 && !failure;
-  const detail = failure ? `${failure.name}: ${failure.reason}` : `${scenarios.length} scenarios within ${tolerance}`;
-  return { passed, verdict: `${passed ? "PASSED" : "FAILED"} on ${device}: ${detail}`, device, tolerance, scenarios };
+  const detail = failure ? `${failure.name}: ${failure.reason}` : `${scenarios.length} scenarios`;
+  return { passed, verdict: `${passed ? "PASSED" : "FAILED"} on ${device}: ${detail}`, device, scenarios };
 }
 
 /**
@@ -109,7 +111,7 @@ export async function loadVerified(load, Tensor, { devices = ["webgpu", "wasm"],
     } catch (error) {
       reports.push({ passed: false, verdict: `FAILED on ${device}: ${error?.message ?? error}`, device, scenarios: [] });
     }
-    if (reports.at(-1).passed) return { model, device, reports };
+    if (reports.at(-1).passed) return { model, device: reports.at(-1).device, reports };
     await (model?.dispose ?? model?.release)?.call(model);
   }
   throw new Error(reports.map((report) => report.verdict).join("\n"), { cause: reports });

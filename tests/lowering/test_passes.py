@@ -497,9 +497,9 @@ def test_avoid_flash_kernel(target):
     assert ("smooth_softmax" in node.attributes) == (target == "web")
 
 
-@pytest.mark.parametrize(("key_table", "barred"), [(doubled, True), (from_table, False)])
-def test_bar_webgpu(key_table, barred):
-    graph = rewritten(lambda s: rotating_attention(s, key_table), *UP_TO_ROTATION, bar_webgpu)
+@pytest.mark.parametrize(("target", "barred"), [("ort", True), ("web", False)])
+def test_bar_webgpu(target, barred):
+    graph = rewritten(rotating_attention, *UP_TO_ROTATION, bar_webgpu, target=target, sizes=SIZES[:2])
     assert counts(graph)["If"] == barred
 
 

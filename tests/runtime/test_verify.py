@@ -130,6 +130,15 @@ def test_a_run_on_the_cpu_never_passes_for_one_on_a_provider(call, provider, mes
         call(folder, provider=provider)
 
 
+def test_a_quantized_graph_is_replayed_with_exact_activations_too(checkpoint, out):
+    exportkit.export(checkpoint, out, quantize="int8")
+    exportkit.load(out, providers=TAKES_NO_NODE)
+    rewrite(out, lambda surgeon: surgeon.set(surgeon.attention(0), scale=0.255))
+    with pytest.raises(exportkit.ParityError) as raised:
+        exportkit.load(out, providers=TAKES_NO_NODE)
+    assert all(each.name.endswith("-exact") for each in raised.value.report.failures)
+
+
 def test_load_replays_on_any_provider_but_the_cpu(folder, tmp_path):
     wrong = rewrite(copy_of(folder, tmp_path), FAULTS["the mask ignored"][0])
     exportkit.load(folder, providers=TAKES_NO_NODE)

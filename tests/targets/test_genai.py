@@ -63,6 +63,16 @@ def answers(start):
     return answers
 
 
+def test_a_second_turn_is_right_once_the_last_token_has_been_run(start, exported):
+    model, folder = exported("llama")
+    generator = start(folder, [LONG], max_length=32)
+    generator.generate_next_token()
+    generator.get_logits()
+    generator.append_tokens(np.array(SHORT, np.int32))
+    expected = model(torch.tensor([generator.get_sequence(0).tolist()])).logits[0, -1]
+    assert_close(generator.get_logits()[0, -1], expected)
+
+
 def eager(model, rows, **settings):
     """Each row alone."""
 

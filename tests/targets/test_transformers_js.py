@@ -19,8 +19,8 @@ import { AutoModelForCausalLM, Tensor } from "@huggingface/transformers";
 const [folder, ids, mask] = JSON.parse(process.argv[1]);
 const tensor = (rows) => new Tensor("int64", BigInt64Array.from(rows.flat(), BigInt), [rows.length, rows[0].length]);
 const model = await AutoModelForCausalLM.from_pretrained(folder, { local_files_only: true });
-const { verify } = await import(`${folder}/verify.mjs`);
-const { verdict } = await verify(model, Tensor);
+const { loadVerified } = await import(`${folder}/verify.mjs`);
+const [{ verdict }] = (await loadVerified(() => model, Tensor)).reports;
 const output = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), max_new_tokens: 8 });
 console.log(JSON.stringify([verdict, output.tolist().map((row) => row.map(Number))]));
 """
@@ -39,7 +39,7 @@ def assert_eagers_tokens(model, folder):
     done = generate(folder)
     assert done.returncode == 0, done.stderr[-2000:]
     verdict, rows = json.loads(done.stdout.splitlines()[-1])
-    assert verdict.startswith("PASSED")
+    assert verdict.startswith("PASSED on cpu")  # where it ran, although WebGPU was asked for first
     assert rows == model.generate(IDS, attention_mask=MASK, max_new_tokens=8).tolist()
 
 

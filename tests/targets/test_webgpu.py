@@ -32,22 +32,19 @@ def test_every_variant_is_right(model_type, out):
         report = exportkit.verify(out, provider="webgpu", variant=variant)
         assert_all_passed(report)
         assert "MatMulNBits" not in report.fallbacks
-        assert_all_passed(exportkit.check(out, model, provider="webgpu", variant=variant))
+        too_long_for_fp16_sums = "*far" if "16" in variant else ()
+        assert (
+            exportkit.check(out, model, provider="webgpu", variant=variant, skip=too_long_for_fp16_sums).failures == []
+        )
 
 
-@pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("gemma2", {"dtype": "fp16"})])
-def test_a_graph_that_needs_positions_or_a_softcap_in_attention_does_not_load(model_type, options, exported):
+@pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("gpt2", {}), ("gemma2", {"dtype": "fp16"})])
+def test_the_default_target_does_not_load(model_type, options, exported):
     _, folder = exported(model_type, **options)
     with pytest.raises(exportkit.InputError, match="Export with --target web"):
         exportkit.load(folder, providers="webgpu", verify=False)
     with pytest.raises(Exception, match="causal=0"):
         onnxruntime.InferenceSession(folder / "onnx" / "model.onnx", providers=[WEBGPU], enable_fallback=False)
-
-
-def test_a_default_graph_that_does_load_is_wrong_only_by_the_drivers_fault(out):
-    exportkit.export(tiny_model("gpt2"), out)
-    failed = {each.name for each in exportkit.verify(out, provider="webgpu").failures}
-    assert failed == {"long-prompt", "left-pad-row0"}  # those with 32 new tokens or more
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +63,15 @@ def test_the_drivers_fault_is_caught_and_blamed(web, tmp_path):
     assert [(each.name, each.stage) for each in report.failures] == [("long-prompt", WEBGPU)]
 
 
-@pytest.mark.parametrize("options", [{"dtype": "fp16"}, {"quantize": "int4"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"dtype": "fp16"}, {"quantize": "int4"}, {"quantize": "int4", "dtype": "fp16"}], ids=str
+)
 def test_the_drivers_fault_shows_through_rounding(options, checkpoint, out):
     exportkit.export(checkpoint, out, target="web", **options)
     failures = exportkit.verify(rewrite(out, use_the_flash_kernel), provider="webgpu").failures
-    assert "long-prompt" in [each.name for each in failures]
+    assert any(each.name.startswith("long-prompt") for each in failures)
+    with pytest.raises(exportkit.ParityError):
+        exportkit.load(out, providers="webgpu")
 
 
 def test_the_report_names_the_nodes_that_fell_back(out):

@@ -5,7 +5,7 @@ import json
 import onnx
 import pytest
 import transformers
-from helpers import assert_all_passed, assert_close, copy_of, graph_of, tokens
+from helpers import assert_all_passed, assert_close, copy_of, graph_of, rope_model, tokens
 
 import exportkit
 from exportkit.writing import onnx_files
@@ -57,7 +57,9 @@ def test_q4f16_multiplies_four_bits_in_fp16(variants):
 def test_damage_to_one_variant_is_found_when_it_is_opened(variants, tmp_path):
     copy = copy_of(variants.path, tmp_path)
     (copy / "onnx" / "model_quantized.onnx_data").write_bytes(b"cut short")
-    assert exportkit.verify(copy).passed
+    report = exportkit.verify(copy)
+    assert report.passed
+    assert "Not replayed: fp32, q8. Verify each with --variant." in report.notes
     with pytest.raises(exportkit.InputError, match=r"model_quantized\.onnx_data"):
         exportkit.verify(copy, variant="q8")
 
@@ -92,6 +94,11 @@ def test_data_files_are_split_and_counted(monkeypatch, out):
     assert len(sizes) > 2 and max(sizes.values()) <= limit
     assert for_javascript(out)["use_external_data_format"] == {"model.onnx": len(sizes)}
     assert_close(exportkit.load(out)(tokens(2, 5)).logits, model(tokens(2, 5)).logits)
+
+
+def test_the_summary_says_where_transformers_js_would_keep_a_stale_cache(out):
+    notes = exportkit.export(rope_model("long"), out, target="web", check=False).notes
+    assert any(note.startswith("In transformers.js, keep a sequence within 8 tokens") for note in notes)
 
 
 def test_a_hybrids_variant_has_the_names_of_transformers_js_and_stays_itself_in_python(exported):

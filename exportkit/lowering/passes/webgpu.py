@@ -1,7 +1,7 @@
 """Keep GroupQueryAttention from being silently wrong on onnxruntime's WebGPU provider.
 
-That provider's kernel ignores `softcap`, and rotates by a token's place in the cache instead of by `position_ids`.
-A graph for browsers uses neither. Any other graph that needs one of them is made to fail as WebGPU loads it.
+That provider's kernel ignores `softcap` and `query_seqlens`, and rotates by a token's place in the cache instead of by
+`position_ids`. A graph for browsers uses none of them. Any other that needs one is made to fail as WebGPU loads it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ def avoid_flash_kernel(graph: Graph) -> bool:
 
 
 def _needs_what_webgpu_ignores(node: ir.Node) -> bool:
-    return input_at(node.inputs, Input.POSITION_IDS) is not None or bool(node.attributes.get_float("softcap"))
+    ignored = (input_at(node.inputs, place) for place in (Input.POSITION_IDS, Input.QUERY_SEQLENS))
+    return any(each is not None for each in ignored) or bool(node.attributes.get_float("softcap"))
 
 
 def _branch(g: Emitter, total: Value, refused: bool) -> ir.Graph:

@@ -38,7 +38,7 @@ def prompt_rows(report: Report) -> list[tuple[str, ...]]:
 
 def remarks(report: Report) -> list[str]:
     """The lines under the tables."""
-    tolerance = format(report.tolerance, "g" if "tolerance" in report.gates or report.tolerance > 0.02 else ".0e")
+    tolerance = format(report.tolerance, "g" if "tolerance" in report.gates else ".0e")
     lines = [f"Error is the largest difference over the tensor's largest value. The tolerance is {tolerance}."]
     if report.gates:
         lines.append(f"Set by the user, in place of the default: {report.gate_flags}.")

@@ -105,6 +105,8 @@ def adapt_tokenizer(tokenizer: transformers.PreTrainedTokenizerBase, folder: Pat
         flaws.append(f"it lacks the pre-tokenizer's {skipped}")
     if is_byte_level and steps[-1]["add_prefix_space"]:
         flaws.append("it puts no space before a text")
+    if any(step["type"] == "Metaspace" and step["prepend_scheme"] != "always" for step in steps):
+        flaws.append("it marks spaces in another way, as after a special token")
     if is_bpe and (skipped := _types_beyond(_HARMLESS_NORMALIZERS, _steps(core.normalizer))):
         flaws.append(f"it lacks the normalizer's {skipped}")
 
