@@ -42,7 +42,7 @@ class RecordedScenario:
 
     name: str
     steps: list[RecordedStep]
-    tolerance: float = 0.0  # takes the place of the graph's bound if it is wider, for a graph that rounds activations
+    tolerance: float = 0.0  # takes the place of the graph's bound if it is wider: room for its own rounding
 
 
 @dataclass(frozen=True)

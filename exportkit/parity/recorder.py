@@ -1,8 +1,8 @@
 """Keep a few of the scenarios that a check has passed, with eager's logits, for `exportkit verify` to replay.
 
-A replay runs the graph as it ships. The check has shown that its logic is right, so what a quantized graph's replay on
-this CPU still differs by is the rounding of its activations to 8 bits. Another device rounds them in its own way, so
-each scenario's bound leaves room for a few times that. One in which rounding could hide any fault is left out.
+A replay runs the graph as it ships. The check has shown that its logic is right, so what a replay on this CPU still
+differs by is rounding: above all, of a quantized graph's activations to 8 bits. Another device rounds in its own way,
+so each scenario's bound leaves room for a few times that. One in which rounding could hide any fault is left out.
 """
 
 from __future__ import annotations
@@ -96,9 +96,7 @@ class Recorder:
         ]
         bounds = Bounds(TOLERANCE[options.dtype].limit, _ON_GPU[options.dtype])
         graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", bounds, states, self._scenarios)
-        results = replay(
-            open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING if options.quantize else bounds.cpu
-        )
+        results = replay(open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING)
         for result in results:
             if result.status == "failed" and (result.reason or not options.quantize):
                 raise ExportError(
@@ -110,8 +108,6 @@ class Recorder:
             notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
         if not errors:
             return None
-        if not options.quantize:
-            return graph
         usual = statistics.median_high(errors.values())  # a scenario that comes out better was lucky
         room = {name: float(f"{_ROOM * max(error, usual):.2g}") for name, error in errors.items()}
         scenarios = [replace(each, tolerance=room[each.name]) for each in self._scenarios if each.name in room]

@@ -74,12 +74,12 @@ def _replayed(
     report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
     report.providers, report.variant = settings.names, manifest.options.variant
     if (widest := max(scenario.tolerance for scenario in graph.scenarios)) > bound:
-        report.notes.append(f"The graph rounds its activations, so these scenarios have wider bounds, up to {widest}.")
-        if report.passed and not settings.is_cpu:  # a kernel's fault can hide in those
+        report.notes.append(f"The graph's own rounding gives some scenarios a wider bound, up to {widest}.")
+        if manifest.options.quantize and report.passed and not settings.is_cpu:  # a kernel's fault can hide in those
             exact = _onnx_steps(manifest, *open_sessions(folder, manifest, settings, exact_activations))
             for each in graph.scenarios:
                 report.scenarios.append(replay_scenario(exact, graph, replace(each, name=f"{each.name}-exact"), bound))
-            report.notes.append("Those that end in -exact round none, and keep the tolerance.")
+            report.notes.append("Those that end in -exact round no activations, and keep the tolerance.")
     return report
 
 

@@ -240,3 +240,11 @@ def test_a_tokenizer_that_genai_would_misread_is_named(write, checkpoint, tmp_pa
     edit_json(source / "tokenizer_config.json", tokenizer_class="BloomTokenizerFast")
     (note,) = write(checkpoint=source)[1]
     assert all(flaw in note for flaw in ("Punctuation", "Lowercase", "other special tokens", "BloomTokenizerFast"))
+
+
+def test_llamas_way_of_marking_spaces_is_named(write, checkpoint, tmp_path):
+    source, tokenizer = copy_of(checkpoint, tmp_path), tiny_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.save_pretrained(source)
+    (note,) = write(checkpoint=source)[1]
+    assert "marks spaces in another way" in note
