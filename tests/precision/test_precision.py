@@ -86,8 +86,8 @@ def test_a_cache_fault_cannot_hide_in_the_rounding(quantized, tmp_path):
 
 @pytest.mark.slow
 def test_a_fault_made_while_quantizing_is_blamed_on_that_stage(out, monkeypatch):
-    def with_wrong_scale(graph, calibration):
-        store_in_blocks(graph, calibration)
+    def with_wrong_scale(graph, calibration, **options):
+        store_in_blocks(graph, calibration, **options)
         graph.nodes("GroupQueryAttention")[0].attributes["scale"] = onnx_ir.AttrFloat32("scale", 0.3)
         return True
 
