@@ -79,7 +79,11 @@ def _never_zero(size: Size) -> bool:
 
 class Emitter:
     def __init__(self, graph: ir.Graph, outer: Emitter | None = None) -> None:
-        """With `outer`, this is the body of a loop, and its constants live in the outer graph."""
+        """With `outer`, this is the body of a loop or a branch. Its constants are stored in the outer graph.
+
+        They are its own, though. onnxruntime keeps a shared one on the device where the outer graph reads it, and a
+        node of the body that runs on WebGPU then raises.
+        """
         self.graph, self._outer = graph, outer
         self.symbols: dict[
             sympy.Symbol, Callable[[], Value]
@@ -120,8 +124,6 @@ class Emitter:
         return value
 
     def const(self, data: object, dtype: ir.DataType = INT64) -> Value:
-        if self._outer:
-            return self._outer.const(data, dtype)
         with np.errstate(over="ignore"):
             array = np.asarray(data).astype(dtype.numpy())
         key = (array.tobytes(), array.shape, dtype)

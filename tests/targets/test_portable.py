@@ -36,6 +36,18 @@ def test_a_portable_graph_steps_like_eager(model_type, runtime, exported):
         assert_steps_like_eager(runner, model)
 
 
+def test_a_loop_shares_no_constant_with_the_graph_around_it(out):
+    """On WebGPU a shared one may stay on the CPU, and the loop then raises."""
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    graph = onnx.load(exportkit.export(model, out, target="portable", check=False).path / "onnx" / "model.onnx").graph
+    bodies = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    constants = {each.name for each in graph.initializer}
+    read_inside = {name for body in bodies for node in body.node for name in node.input if name in constants}
+    read_outside = {name for node in graph.node for name in node.input}
+    assert read_inside
+    assert read_inside.isdisjoint(read_outside)
+
+
 # A condition of (batch, new, total), then a call as (batch, lengths) at which it is just false, and one just beyond.
 BRANCHES = {
     "tokens": (lambda b, s, t: b * s > 512, (8, [64]), (1, [513])),

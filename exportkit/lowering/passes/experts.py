@@ -25,9 +25,10 @@ def _by_expert(g: Emitter, rows: Value, matrices: Value, experts: Value, transpo
     turn, proceed = body.input(g.name("turn"), INT64, ()), body.input(g.name("proceed"), BOOL, ())
     done = body.input(g.name("done"), INT64, None)
     done.type = parts = ir.SequenceType(ir.TensorType(rows.dtype))  # type: ignore[arg-type]
-    start, end = (body.op("Gather", each, body.op("Unsqueeze", turn, g.const([0]))) for each in (starts, ends))
+    start, end = (body.op("Gather", each, body.op("Unsqueeze", turn, body.const([0]))) for each in (starts, ends))
     matrix = body.op("Gather", matrices, body.op("Gather", chosen, turn), axis=0)
-    product = body.op("Gemm", body.op("Slice", ordered, start, end, g.const([0])), matrix, transB=int(not transposed))
+    own_rows = body.op("Slice", ordered, start, end, body.const([0]))
+    product = body.op("Gemm", own_rows, matrix, transB=int(not transposed))
     more = body.op("SequenceInsert", done, product)
     body.graph.outputs.extend([body.op("Identity", proceed), more])
 
@@ -90,7 +91,7 @@ def _by_block(g: Emitter, rows: Value, matrices: Value, experts: Value, transpos
     body = Emitter(ir.Graph([], [], nodes=[], name=g.name("block")), outer=g)
     owner, block = body.input(g.name("owner"), INT32, ()), body.input(g.name("rows"), rows.dtype or FLOAT, None)
     # This changes no value. Without it tract's optimizer moves axes in and out of the loop for ever.
-    block = body.op("Gather", body.op("Unsqueeze", block, g.const([0])), g.const(0), axis=0)
+    block = body.op("Gather", body.op("Unsqueeze", block, body.const([0])), body.const(0), axis=0)
     matrix = body.op("Gather", matrices, owner, axis=0)
     body.graph.outputs.append(body.op("Gemm", block, matrix, transB=int(not transposed)))
 

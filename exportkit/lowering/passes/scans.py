@@ -34,10 +34,10 @@ def _step(g: Emitter, with_beta: bool) -> ir.Graph:
     state, query, key, value, decay, *beta = (body.input(g.name(name), FLOAT, None) for name in names)
 
     def widen(vector: Value, axis: int) -> Value:
-        return body.op("Unsqueeze", vector, g.const([axis]))
+        return body.op("Unsqueeze", vector, body.const([axis]))
 
     def read(vector: Value, matrix: Value) -> Value:
-        return body.op("Squeeze", body.op("MatMul", widen(vector, 2), matrix), g.const([2]))
+        return body.op("Squeeze", body.op("MatMul", widen(vector, 2), matrix), body.const([2]))
 
     state = body.op("Mul", state, widen(body.op("Exp", decay), 3))
     if beta:

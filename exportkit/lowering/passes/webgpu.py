@@ -40,9 +40,9 @@ def _needs_what_webgpu_ignores(node: ir.Node) -> bool:
 def _branch(g: Emitter, total: Value, refused: bool) -> ir.Graph:
     body = Emitter(ir.Graph([], [], nodes=[], name=g.name("not_for_webgpu" if refused else "as_it_is")), outer=g)
     if refused:
-        token = body.op("Expand", body.cast(total, FLOAT), g.const([1, 1, _HEAD_SIZE]))
+        token = body.op("Expand", body.cast(total, FLOAT), body.const([1, 1, _HEAD_SIZE]))
         inputs = dict.fromkeys((Input.QUERY, Input.KEY, Input.VALUE), token)
-        inputs |= {Input.SEQLENS_K: g.const([0], INT32), Input.TOTAL_SEQUENCE_LENGTH: g.const(1, INT32)}
+        inputs |= {Input.SEQLENS_K: body.const([0], INT32), Input.TOTAL_SEQUENCE_LENGTH: body.const(1, INT32)}
         attended, _, _ = body.node(
             f"{MICROSOFT}::{gqa.OP_TYPE}", gqa.in_order(inputs), 3, num_heads=1, kv_num_heads=1, causal=0
         )
