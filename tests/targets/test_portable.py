@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from elsewhere import CALLS, Raised, Stepper, assert_steps_like_eager, stepping
-from helpers import assert_close, examples, tokens
+from helpers import assert_close, examples, graph_of, tokens
 from sized import Eager, logits_after, with_sizes
 
 import exportkit
@@ -39,7 +39,7 @@ def test_a_portable_graph_steps_like_eager(model_type, runtime, exported):
 def test_a_loop_shares_no_constant_with_the_graph_around_it(out):
     """On WebGPU a shared one may stay on the CPU, and the loop then raises."""
     model = tiny_model("mixtral", num_hidden_layers=1)
-    graph = onnx.load(exportkit.export(model, out, target="portable", check=False).path / "onnx" / "model.onnx").graph
+    graph = graph_of(exportkit.export(model, out, target="portable", check=False).path).graph
     bodies = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
     constants = {each.name for each in graph.initializer}
     read_inside = {name for body in bodies for node in body.node for name in node.input if name in constants}
