@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from exportkit.compat.torch import Function, with_attributes
-from exportkit.compat.transformers import CACHE_HAS_LAYERS, longrope_switch, rope_frequencies, rope_settings
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, longrope_switch, rope_frequencies, rope_settings
 from exportkit.patching.patch import MODELS, Patch, Replace
 
 
@@ -70,6 +70,22 @@ def _both_sides(original: Function) -> Function:
     return forward
 
 
+def _scaled_by_side(original: Function) -> Function:
+    """PhiMoE keeps its first frequencies at every length, and switches only the scale."""
+
+    def forward(self: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        settings = self.config.rope_parameters
+        if settings["rope_type"] == "default":
+            return original(self, x, position_ids)
+        is_long = position_ids.max() + 1 > settings["original_max_position_embeddings"]
+        scale = torch.where(is_long, float(settings["long_mscale"]), float(settings["short_mscale"]))
+        angles = position_ids[..., None].float() * self.rope_init_fn(self.config)[0].to(x.device, torch.float)
+        angles = torch.cat((angles, angles), dim=-1)
+        return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
+
+    return forward
+
+
 PATCHES = (
     Patch(
         "rope-switch",
@@ -77,6 +93,7 @@ PATCHES = (
         (
             Replace(f"{MODELS}:*RotaryEmbedding.forward", _selecting),
             Replace(f"{MODELS}:*LongRoPEScaledRotaryEmbedding.forward", _both_sides),
+            *([Replace(f"{MODELS}:PhimoeRotaryEmbedding.forward", _scaled_by_side)] if IS_V5 else []),
         ),
     ),
 )
