@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from exportkit.compat.tracer import operator_of, schema_of
 from exportkit.errors import ExportError
 from exportkit.lowering import fallback
-from exportkit.lowering.aten import OPERATORS, Result, promotion
+from exportkit.lowering.aten import OPERATORS, Result, float8, promotion
 from exportkit.lowering.aten.complex import COMPLEX_OPERATORS, Complex
 from exportkit.lowering.aten.gates import only_gates
 from exportkit.lowering.aten.table import PROMOTING, as_result, entry
@@ -31,6 +31,8 @@ _READ_THE_BITS = ("view", "view_copy", "nextafter")  # and so differ for a widen
 def lower_operator(g: Emitter, node: Node, env: Env, size_of: SizeOf) -> Value | list[Value]:
     """`env` holds the node's inputs, as values and sizes. Of `meta["val"]`, only shapes and types are read."""
     traced = node.meta["val"]
+    if float8.is_round_trip(node):
+        return float8.rounded(g, env[node.all_input_nodes[0]], traced.dtype)
     results = [_result(each, size_of) for each in (traced if _has_many(node) else [traced])]
     try:
         if all(0 in result.dims and _is_known(g, result) for result in results):

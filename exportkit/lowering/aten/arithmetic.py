@@ -52,6 +52,7 @@ for _name in ("and", "or", "xor"):
     translates(f"__{_name}__")(_bitwise(_name.title()))
 for _name in ("floor", "ceil"):
     translates(_name)(_rounding(_name.title()))
+translates("round.default")(_rounding("Round"))
 
 
 def _scaled(g: Emitter, out: Result, x: Operand, factor: Operand) -> Operand:
@@ -127,6 +128,14 @@ def _pow(g: Emitter, out: Result, x: Operand, y: Operand) -> Value:
 @translates("ne", promotes=True)
 def _ne(g: Emitter, out: Result, x: Value, y: Operand) -> Value:
     return g.math("Not", OPERATORS["eq"](g, out, x, y))
+
+
+@translates("copysign")
+def _copysign(g: Emitter, out: Result, x: Value, y: Operand) -> Value:
+    """The reciprocal shows the sign of a zero. That of a NaN is taken as positive."""
+    size, y = g.math("Abs", x, dtype=out.dtype), g.cast(y, out.dtype)
+    is_negative = g.math("Less", g.math("Add", y, g.math("Div", 1, y)), 0, result=BOOL)
+    return g.math("Mul", size, g.where(is_negative, -1, 1, out.dtype))
 
 
 @translates("relu")

@@ -88,6 +88,17 @@ def _split_at(g: Emitter, out: list[Result], x: Value, places: list[Size], axis:
     return [_slice(g, part, x, axis, start, end, 1) for part, (start, end) in zip(out, bounds, strict=True)]
 
 
+@translates("unfold")
+def _unfold(g: Emitter, out: Result, x: Value, axis: int, size: Size, step: Size) -> Value | None:
+    if not dims(x):
+        return None
+    axis %= len(dims(x))
+    starts = g.reshape(g.math("Mul", g.arange(out.dims[axis]), step), (out.dims[axis], 1))
+    shape = (*out.dims[: axis + 1], size, *out.dims[axis + 1 : -1])
+    windows = g.op("Gather", x, g.math("Add", starts, g.arange(size)), axis=axis, shape=shape)
+    return g.transpose(windows, [*range(axis + 1), *range(axis + 2, len(shape)), axis + 1])
+
+
 @translates("unbind")
 def _unbind(g: Emitter, out: list[Result], x: Value, axis: int) -> list[Value]:
     return [_select(g, part, x, axis, index) for index, part in enumerate(out)]
