@@ -75,6 +75,9 @@ def tiny_model(model_type: str, seed: int = 0, **settings: Any) -> Any:
     config = tiny_config(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     randomize(model, seed)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # each token's experts, which a checkpoint would bring
+            table.copy_(torch.rand(len(table), config.num_local_experts).topk(table.shape[1]).indices)
     return model.float().eval()
 
 

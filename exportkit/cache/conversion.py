@@ -10,7 +10,17 @@ from transformers import cache_utils
 
 from exportkit.cache.walk import State, leaves, state_of, with_history
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, COUNTERS, IS_V5
-from exportkit.contract.state import COMPRESSED, CONVOLUTION, KEY, RECURRENT, VALUE, Slot, state_key
+from exportkit.contract.state import (
+    COMPRESSED,
+    COMPRESSION_TAIL,
+    CONVOLUTION,
+    KEY,
+    RECURRENT,
+    VALUE,
+    Slot,
+    groups_in,
+    state_key,
+)
 from exportkit.errors import InputError
 
 # In transformers 4 these guess their length from which entries are zero, and some drop old entries uncounted.
@@ -74,6 +84,8 @@ def read_cache(given: object, slots: tuple[Slot, ...]) -> Contents:
         if axis and tensor is not None and tensor.ndim == len(slot.shape) + 1:
             floor = length if tensor.shape[axis] < length else floor
             state[slot.key] = _fitted(tensor, axis, length, layers.get(slot.layer))
+        elif slot.group > 1 and tensor is not None and hasattr(layers.get(slot.layer), "max_cache_len"):
+            state[slot.key] = slot.layout.filled(tensor, length)
     return copied(Contents(state, length, floor), slots)
 
 
@@ -106,4 +118,10 @@ def write_cache(cache: cache_utils.Cache, slots: tuple[Slot, ...], state: State,
             update(tensor, slot.layer, int(slot.suffix or 0))
             cache.layers[slot.layer].cumulative_length_linear.fill_(length)
         elif slot.role is COMPRESSED:
-            cache.layers[slot.layer].compressed_states[slot.suffix] = tensor
+            layer = cache.layers[slot.layer]
+            if hasattr(layer, "max_cache_len"):  # a static layer has all its entries from the start
+                room = groups_in(getattr(layer, "max_compression_len", layer.max_cache_len), slot.group)
+                tensor = torch.nn.functional.pad(tensor, (0, 0, 0, room - tensor.shape[1]))
+            layer.compressed_states[slot.suffix] = tensor
+        elif slot.role is COMPRESSION_TAIL:
+            cache.layers[slot.layer].compression_tails[slot.suffix] = tensor

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
 from exportkit.contract.options import VARIANTS, Format, GraphOptions, Variant
 from exportkit.contract.spec import DecoderSpec
-from exportkit.contract.state import Slot
+from exportkit.contract.state import GroupAxis, Slot, groups_in
 
 INPUT_IDS, INPUTS_EMBEDS = "input_ids", "inputs_embeds"
 ATTENTION_MASK, POSITION_IDS = "attention_mask", "position_ids"
@@ -31,7 +31,12 @@ class Port:
     slot: Slot | None = None  # the state that it carries
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
+        def size(axis: int | str) -> int:
+            if isinstance(axis, GroupAxis):
+                return groups_in(sizes[axis.tokens], axis.group)
+            return sizes[axis] if isinstance(axis, str) else axis
+
+        return tuple(map(size, self.axes))
 
 
 @dataclass(frozen=True)

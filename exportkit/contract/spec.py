@@ -9,6 +9,7 @@ from exportkit.contract.guards import Guard
 from exportkit.contract.state import Growing, Slot
 
 ROPE_SWITCH, SLIDING_WINDOW, SCAN_CHUNK = "rope-switch", "sliding-window", "scan-chunk"  # among the thresholds
+COMPRESSION = "compression"  # so are `compression-4` and the like, for each size of a group
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DecoderSpec:
     splits_calls: bool = True  # a long call may run as several shorter ones
     context_length: int | None = None  # the positions that the config states. Most models run on past them
     attention_heads: int = 1
+    sees_later_padding: bool = False  # padding after a token changes its result, so such a call is never split
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""

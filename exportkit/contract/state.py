@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 Size = TypeVar("Size")  # a number, or the name of an axis
 
@@ -27,6 +27,24 @@ class Sliceable(Protocol):
 Array = TypeVar("Array", bound=Sliceable)
 
 
+class GroupAxis(str):
+    """The name of an axis with one entry for every `group` tokens of another, as in `past_sequence_length_by_4`."""
+
+    tokens: str
+    group: int
+
+    @classmethod
+    def of(cls, tokens: str, group: int) -> GroupAxis:
+        axis = cls(f"{tokens}_by_{group}")
+        axis.tokens, axis.group = tokens, group
+        return axis
+
+
+def groups_in(length: Any, group: int) -> Any:
+    """How many groups a number of tokens has begun."""
+    return (length + group - 1) // group
+
+
 @dataclass(frozen=True)
 class Layout(ABC):
     """How a state's shape follows the sequence. Its empty value is zeros, of the shape that it has at length 0."""
@@ -37,6 +55,7 @@ class Layout(ABC):
 
     @property
     def sequence_axis(self) -> int | None:
+        """The axis with one entry for each token."""
         return self.shape.index(None) + 1 if None in self.shape else None
 
     def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
@@ -75,6 +94,32 @@ class Fixed(Layout):
 
     def filled(self, buffer: Array, length: int) -> Array:
         return buffer
+
+    def newest(self, state: Array, count: int) -> Array:
+        return state
+
+
+@dataclass(frozen=True)
+class Grouped(Layout):
+    """[batch, entries, width], with one entry for every `group` tokens, rounded up. A step returns all of it anew.
+
+    A row's groups count no padding. So its complete ones come first, and the entries after those mean nothing.
+    """
+
+    group: int
+
+    can_crop = False
+
+    @property
+    def sequence_axis(self) -> None:
+        return None
+
+    def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
+        entries: Any = GroupAxis.of(length, self.group) if isinstance(length, str) else groups_in(length, self.group)
+        return super().sized(batch, entries)
+
+    def filled(self, buffer: Array, length: int) -> Array:
+        return buffer[:, : groups_in(length, self.group)]
 
     def newest(self, state: Array, count: int) -> Array:
         return state
@@ -132,9 +177,12 @@ class Slot:
     shape: tuple[int | None, ...]  # as in Layout
     dtype: str = "float32"
     alias: str | None = None  # in a graph for transformers.js: `conv.3` stands for past_conv.3 and present_conv.3
+    group: int = 1  # tokens for each entry of the axis that follows the sequence
 
     @cached_property
     def layout(self) -> Layout:
+        if self.group > 1:
+            return Grouped(self.shape, self.group)
         return Growing(self.shape) if None in self.shape else Fixed(self.shape)
 
     @cached_property

@@ -9,7 +9,7 @@ import torch
 
 from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
 from exportkit.contract.spec import DecoderSpec
-from exportkit.contract.state import Slot
+from exportkit.contract.state import Grouped, Slot
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 
 
@@ -74,9 +74,19 @@ def slimmed(output: Output, feed: Feed, spec: DecoderSpec, only_new: bool) -> Ou
     return Output(output.logits[chosen], Memory(state), hidden, activations)
 
 
+def _complete_groups(actual: Tensor, expected: Tensor, counts: Tensor) -> Difference:
+    """What lies after a row's complete groups depends on how its tokens were split into steps."""
+    if actual.shape != expected.shape:
+        return INCOMPARABLE
+    unread = (torch.arange(expected.shape[1]) >= counts[:, None])[..., None]
+    return difference(actual.masked_fill(unread, 0), expected.masked_fill(unread, 0))
+
+
 def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
     if actual is None or actual.ndim != expected.ndim:
         return INCOMPARABLE
+    if isinstance(slot.layout, Grouped):
+        return _complete_groups(actual, expected, (mask != 0).sum(1) // slot.group)
     if not slot.role.is_attention:
         left_out = expected.shape[-1] - actual.shape[-1]
         return difference(actual, expected[..., left_out:] if left_out == slot.role.unread_columns else expected)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from exportkit.contract.options import CheckOptions
-from exportkit.contract.spec import SCAN_CHUNK, DecoderSpec
+from exportkit.contract.spec import COMPRESSION, SCAN_CHUNK, DecoderSpec
 from exportkit.errors import InputError
 from exportkit.parity.reach import QUICK_REACH, is_cheap, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
@@ -158,6 +158,13 @@ class _Planner:
                 why_not_run = out_of_reach(self.spec, 1, size, tiled=False) or why_not_run
                 yield Scenario(each, (), why_not_run) if why_not_run else self.made(each, plan(False))
 
+    def uneven_groups(self, name: str, size: int) -> Scenario:
+        """Rows that complete their groups in different steps, with padding inside a group."""
+        prompts = ["00" + "1" * (2 * size - 2), "1" * (2 * size - 1) + "0"]
+        return self.made(
+            f"{name}-padded", [prompts, *_decode(2, 2), ["1" * (size + 1), "0" + "1" * size], *_decode(1, 2)]
+        )
+
     def far(self, most: int) -> Iterator[Scenario]:
         """Masks and hooks can change at lengths that no config names."""
         total = longest(self.spec, 1, _APPEND, most)
@@ -178,6 +185,8 @@ def scenarios_for(
     scenarios = list(planner.short())
     for name, size in spec.thresholds.items():
         scenarios += planner.crossings(name, size)
+        if name.startswith(COMPRESSION) and size <= QUICK_REACH:
+            scenarios.append(planner.uneven_groups(name, size))
     scenarios += planner.far(min(_FAR, spec.context_length or _FAR) if foreign else _FAR)
     for number, ids in enumerate(prompts, 1):
         steps = tuple(_from_prompt(ids))

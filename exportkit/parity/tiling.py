@@ -16,7 +16,7 @@ from __future__ import annotations
 import torch
 
 from exportkit.cache.walk import State
-from exportkit.contract.state import KEY, VALUE, Slot, state_key
+from exportkit.contract.state import KEY, VALUE, Grouped, Slot, groups_in, state_key
 from exportkit.runtime.runner import Tensor
 
 PERIOD = 8  # tokens in the short cache
@@ -32,11 +32,20 @@ def _gains(places: Tensor, period: int, amplify: bool, generator: torch.Generato
     return gains.masked_fill(places == 0, 1)[:, None]
 
 
+def _made_unequal(entries: Tensor, generator: torch.Generator) -> Tensor:
+    """In place. An indexer's top-k is undefined among equals."""
+    return entries.mul_(1 + torch.randn(entries.shape, generator=generator))
+
+
 def tiled(short: State, slots: tuple[Slot, ...], length: int, amplify: bool) -> State:
     """The state after `length` tokens, the same on every call. States of a fixed size stay as they are."""
     generator, state = torch.Generator().manual_seed(0), {}
     for slot in slots:
         held, axis = short[slot.key], slot.layout.sequence_axis
+        if isinstance(slot.layout, Grouped):
+            tensor = held[:, torch.arange(groups_in(length, slot.group)) % held.shape[1]]
+            state[slot.key] = _made_unequal(tensor, generator)
+            continue
         if axis is None:
             state[slot.key] = held.clone()
             continue
@@ -49,5 +58,5 @@ def tiled(short: State, slots: tuple[Slot, ...], length: int, amplify: bool) -> 
             most = max(_LARGEST_VALUE / float(held.abs().max().clamp(min=1)), 1)
             tensor *= _gains(places, period, amplify and is_value, generator).clamp(-most, most)
         elif slot.role is not KEY and tensor.is_floating_point():
-            tensor *= 1 + torch.randn(tensor.shape, generator=generator)  # an indexer's top-k is undefined among equals
+            _made_unequal(tensor, generator)
     return state

@@ -11,11 +11,14 @@ import torch
 import transformers
 from torch.nn import functional
 
+from exportkit.compat.torch import Function
 from exportkit.compat.transformers import CACHE_HAS_LINEAR_LAYERS, returned_cache
 from exportkit.patching.patch import MODELS, Patch, Replace, to
 from exportkit.patching.scan import linear_scan
 
 Tensor = torch.Tensor
+
+_NGRAM_CONTEXT = 2  # among a layer's convolution states: the last few token ids
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -95,6 +98,17 @@ def _lightning(
     return self.out_proj(self.output_gate(hidden_states).sigmoid() * self.norm(output.flatten(2))), state
 
 
+def _starting_with_eos(original: Function) -> Function:
+    def forward(self: Any, input_ids: Tensor, cache: transformers.Cache | None, **kwargs: object) -> Tensor:
+        held = None if cache is None else cache.get_conv_state(self.layer_idx, state_idx=_NGRAM_CONTEXT)
+        if cache is not None and held is not None:
+            layer = cache.layers[self.layer_idx]
+            layer.conv_states[_NGRAM_CONTEXT] = held.masked_fill(layer.cumulative_length_linear == 0, self.eos_token_id)
+        return original(self, input_ids, cache, **kwargs)
+
+    return forward
+
+
 PATCHES = (
     Patch(
         "scans",
@@ -106,6 +120,13 @@ PATCHES = (
             Replace(f"{MODELS}:mamba2_scan_forward", to(_mamba2)),
             Replace(f"{MODELS}:MiniMaxLightningAttention.forward", to(_lightning)),
         ),
+        applies=CACHE_HAS_LINEAR_LAYERS,
+        otherwise="recurrent layers need transformers 5",
+    ),
+    Patch(
+        "ngram-start",
+        "Before the first token, n-gram embeddings read end-of-text ids, and an empty state holds zeros.",
+        (Replace(f"{MODELS}:Qwen4*NGramEmbedding.forward", _starting_with_eos),),
         applies=CACHE_HAS_LINEAR_LAYERS,
         otherwise="recurrent layers need transformers 5",
     ),

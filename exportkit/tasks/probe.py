@@ -14,16 +14,17 @@ import transformers
 from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
 from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
-from exportkit.contract.state import RECURRENT, Slot, role_of
+from exportkit.contract.state import RECURRENT, Slot, groups_in, role_of, state_key
 from exportkit.errors import ExportError, brief
 from exportkit.patching.engine import patched, unpatched
+from exportkit.tasks.sparse import group_sizes, sparse_thresholds
 from exportkit.tasks.standin import StandInWeights
 
 _THRESHOLDS = {
     SLIDING_WINDOW: ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
     "attention-chunk": ("attention_chunk_size",),
     SCAN_CHUNK: ("mamba_chunk_size", "chunk_size", "block_size"),
-    "sparse-budget": ("index_topk", "indexer_budget", "keep_window_size"),
+    "sparse-budget": ("indexer_budget", "keep_window_size"),
 }
 _DEFAULT_SCAN_CHUNK = 64  # the delta-rule kernels' own, which no config states
 _SUPPLIED = {  # to every call of a graph, though a caller of the model may leave them out
@@ -32,7 +33,7 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
     "use_cache": "use_cache=True",
 }
 _MIXED_TYPES = " If an edit refers to your half-precision modules, call model.float() first."
-_SAME_ANSWER = 1e-3  # of the largest logit
+SAME_ANSWER = 1e-3  # of the largest logit
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,16 @@ def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def _prefill(
-    model: torch.nn.Module, batch: int, length: int, start: int = 0, **extra: object
+    model: torch.nn.Module,
+    batch: int,
+    length: int,
+    start: int = 0,
+    cache: transformers.Cache | None = None,
+    **extra: object,
 ) -> transformers.utils.ModelOutput:
     ones = torch.ones(batch, length, dtype=torch.long, device=next(model.parameters()).device)
     with torch.no_grad():
-        return call(model, None, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
+        return call(model, cache, input_ids=ones, attention_mask=ones, position_ids=ones.cumsum(1) - 1 + start, **extra)
 
 
 def _graph_order(slot: Slot) -> tuple[int, bool, str]:
@@ -94,7 +100,9 @@ def _graph_order(slot: Slot) -> tuple[int, bool, str]:
     return slot.layer, not slot.role.is_attention, slot.name
 
 
-def _slots(short: transformers.Cache, long: transformers.Cache, lengths: tuple[int, int]) -> dict[Path, Slot]:
+def _slots(
+    short: transformers.Cache, long: transformers.Cache, lengths: tuple[int, int], groups: dict[str, int]
+) -> dict[Path, Slot]:
     """Compare the caches of two runs, at batch 2 and 3, to tell each tensor's axes apart."""
     others = dict(leaves(long))
     slots = {}
@@ -105,6 +113,9 @@ def _slots(short: transformers.Cache, long: transformers.Cache, lengths: tuple[i
         sizes = list(zip(tensor.shape, others[path].shape, strict=True))
         if role_of(name).is_attention:
             sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
+        group = groups.get(state_key(layer, name), 1)
+        if group > 1 and sizes[1] == tuple(groups_in(length, group) for length in lengths):
+            sizes[1] = lengths
         if sizes[0] != (2, 3) or any(a != b and (a, b) != lengths for a, b in sizes[1:]):
             raise ExportError(
                 f"The cache's {name} in layer {layer} has shape {list(tensor.shape)} for 2 rows of {lengths[0]} "
@@ -112,7 +123,7 @@ def _slots(short: transformers.Cache, long: transformers.Cache, lengths: tuple[i
                 "batch first, and either a fixed size or one entry per token."
             )
         shape = tuple(a if a == b else None for a, b in sizes[1:])
-        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."))
+        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."), group=group)
     if not slots:
         raise ExportError("The model returns no cache, so there is no state that a graph could take and return.")
     return dict(sorted(slots.items(), key=lambda item: _graph_order(item[1])))
@@ -139,7 +150,7 @@ def _position_table(model: torch.nn.Module, config: transformers.PretrainedConfi
 
 def _rope_switch(config: transformers.PretrainedConfig) -> int | None:
     for settings in rope_settings(config):
-        if settings["rope_type"] in ("longrope", "su"):
+        if settings["rope_type"] in ("longrope", "su") or "long_mscale" in settings:
             return longrope_switch(config, settings)
         if "dynamic" in settings["rope_type"]:
             return int(config.max_position_embeddings)
@@ -155,6 +166,7 @@ def _thresholds(config: transformers.PretrainedConfig, slots: list[Slot]) -> dic
         lengths[name] = next((size for size in sizes if type(size) is int and size > 0), None)
     recurrent = any(slot.role is RECURRENT for slot in slots)
     lengths[SCAN_CHUNK] = (lengths[SCAN_CHUNK] or _DEFAULT_SCAN_CHUNK) if recurrent else None
+    lengths |= sparse_thresholds(config, slots)
     return {name: size for name, size in lengths.items() if size}
 
 
@@ -173,8 +185,9 @@ def _run(
         short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
         config = model.config.get_text_config()
         max_positions = _position_table(model, config)
+        groups = group_sizes(returned_cache(short), config, lambda cache: _prefill(model, 1, 2, cache=cache))
     cache = returned_cache(short)
-    slots = _slots(cache, returned_cache(long), lengths)
+    slots = _slots(cache, returned_cache(long), lengths, groups)
     token_count, embedding_size = model.get_input_embeddings().weight.shape
     spec = DecoderSpec(
         slots=tuple(slots.values()),
@@ -219,7 +232,7 @@ def _require_same_answer(model: transformers.PreTrainedModel, probed: Probe) -> 
             if not is_models_own(error):
                 raise
             return None
-        return bool((own - supplied).abs().max() > _SAME_ANSWER * supplied.abs().max())
+        return bool((own - supplied).abs().max() > SAME_ANSWER * supplied.abs().max())
 
     together = changes(_SUPPLIED)
     if together is False:
@@ -235,7 +248,8 @@ def _require_same_answer(model: transformers.PreTrainedModel, probed: Probe) -> 
 
 
 @contextmanager
-def _probing() -> Iterator[None]:
+def probing() -> Iterator[None]:
+    """Meanwhile the libraries are unpatched, and an error says whose it is."""
     try:
         with unpatched():
             yield
@@ -250,7 +264,7 @@ def _probing() -> Iterator[None]:
 
 def describe(model: torch.nn.Module) -> Probe:
     """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
-    with _probing():
+    with probing():
         try:
             return _run(model, nullcontext, None)
         except AttributeError as error:
@@ -263,6 +277,6 @@ def describe(model: torch.nn.Module) -> Probe:
 def probe(model: torch.nn.Module) -> Probe:
     """Describe an fp32 model in eval mode, and refuse it if its export would answer `model(ids)` differently."""
     probed = describe(model)
-    with _probing():
+    with probing():
         _require_same_answer(model, probed)
     return probed
