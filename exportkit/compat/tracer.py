@@ -11,12 +11,14 @@ import sympy
 import torch
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy import functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 Operator = torch._ops.OpOverload
+FloorDiv = functions.FloorDiv  # `//` in the expression of a size
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 assume = torch._check  # a fact about sizes, for the tracer

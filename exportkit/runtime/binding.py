@@ -15,7 +15,7 @@ _BY_TOKEN = (LOGITS, LAST_HIDDEN_STATE)
 
 
 class Binding:
-    """Appends to the growing states of `buffers`. Fixed-size states are made anew at each step."""
+    """Appends to the growing states of `buffers`. The other states are made anew at each step."""
 
     def __init__(self, runner: OnnxRunner, buffers: Mapping[str, Tensor]) -> None:
         self.runner, self._io = runner, runner.session.io_binding()
@@ -47,7 +47,8 @@ class Binding:
         state = dict(self._buffers)
         for slot in self._fixed:
             self._io.bind_cpu_input(slot.past, fixed := past[slot.key].contiguous().numpy())
-            state[slot.key] = torch.from_numpy(self._bind_output(slot.present, np.empty(fixed.shape, fixed.dtype)))
+            present = np.empty(slot.layout.sized(batch, feed.mask.shape[1]), fixed.dtype)
+            state[slot.key] = torch.from_numpy(self._bind_output(slot.present, present))
         arrays, self._decoded = self._decoded, {}  # forgotten first, in case the rebinding is interrupted
         if length > 1 or not arrays:
             arrays = self._token_outputs(batch, length)

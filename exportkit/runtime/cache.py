@@ -224,7 +224,7 @@ class ExportedCache(cache_utils.Cache):
 
     def write_back(self, given: transformers.Cache) -> None:
         """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
-        dtype = next((each.dtype for each in state_of(given).values()), torch.float32)
+        dtype = next((each.dtype for each in state_of(given).values() if each.is_floating_point()), torch.float32)
         if (empty := self._empty_like(given)) is not None:
             given.__dict__ |= vars(self._filling(empty, dtype))
         elif not isinstance(given, tuple | list):
@@ -248,7 +248,10 @@ class ExportedCache(cache_utils.Cache):
         return None
 
     def _filling(self, cache: cache_utils.Cache, dtype: torch.dtype) -> cache_utils.Cache:
-        state = {key: tensor.to(dtype, copy=True) for key, tensor in self.state.items()}
+        state = {
+            key: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+            for key, tensor in self.state.items()
+        }
         if state:
             write_cache(cache, self._spec.slots, state, self._contents.length)
         return cache

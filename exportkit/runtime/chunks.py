@@ -39,14 +39,21 @@ def _why_whole(spec: DecoderSpec, feed: Feed, reached: int | None = None) -> str
     return f"past {switch} tokens, this model's RoPE frequencies follow the last position of a call"
 
 
+def _why_padding_keeps_whole(spec: DecoderSpec, feed: Feed) -> str | None:
+    if spec.sees_later_padding and (feed.mask[:, :-1].bool() & ~feed.mask[:, 1:].bool()).any():
+        return "this model's result for a token depends on the padding after it"
+    return None
+
+
 def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int) -> list[int]:
     spec, (batch, length) = manifest.spec, feed.positions.shape
     if keep and not runner.last_only:
         chunk = min(chunk, _tokens_within_memory(manifest, batch))
-    cuts = {0, length, *(() if _why_whole(spec, feed) else range(0, length, chunk))}
+    by_padding = _why_padding_keeps_whole(spec, feed)
+    cuts = {0, length, *(() if by_padding or _why_whole(spec, feed) else range(0, length, chunk))}
     if runner.last_only and keep > 1:  # such a graph gives several tokens' logits only one at a time
         first = max(length - keep + 1, 1)
-        if reason := _why_whole(spec, feed, int(feed.positions[:, first - 1 :].amax(0).min())):
+        if reason := by_padding or _why_whole(spec, feed, int(feed.positions[:, first - 1 :].amax(0).min())):
             raise InputError(
                 f"A graph with --logits last gives several tokens' logits only one step at a time, and {reason}. "
                 "Ask for the last token's alone, or export with --logits all."

@@ -90,7 +90,9 @@ class FlatDecoder(torch.nn.Module):
         def example(port: Port) -> Tensor:
             dtype = table.dtype if port.name == INPUTS_EMBEDS else getattr(torch, port.dtype)
             fill = 1 if port.name in (INPUT_IDS, ATTENTION_MASK) else 0
-            tensor = torch.full(port.shape(sizes), fill, dtype=dtype, device=table.device)
+            # The tracer would fix a single group, so such a state gets a second one, which is never read.
+            seen = max(past, port.slot.group + 1) if past and port.slot and port.slot.group > 1 else past
+            tensor = torch.full(port.shape(sizes | {PAST: seen}), fill, dtype=dtype, device=table.device)
             if port.name == POSITION_IDS:
                 tensor += torch.arange(past, past + length, device=table.device)
             return tensor

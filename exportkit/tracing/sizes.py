@@ -7,9 +7,10 @@ from typing import TypeAlias
 import sympy
 import torch
 
-from exportkit.compat.tracer import first_expression
+from exportkit.compat.tracer import FloorDiv, first_expression
 from exportkit.contract.axes import BATCH, CALL_SIZES, PAST, SEQUENCE, TOTAL
 from exportkit.contract.signature import Port
+from exportkit.contract.state import GroupAxis
 
 Size: TypeAlias = sympy.Expr  # in B, S and T, or a plain int
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in CALL_SIZES)
@@ -17,7 +18,12 @@ SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S}
 
 
 def symbolic_shape(port: Port) -> tuple[Size, ...]:
-    return tuple(SYMBOLS[axis] if isinstance(axis, str) else axis for axis in port.axes)
+    def size(axis: int | str) -> Size:
+        if isinstance(axis, GroupAxis):
+            return FloorDiv(SYMBOLS[axis.tokens] + axis.group - 1, axis.group)
+        return SYMBOLS[axis] if isinstance(axis, str) else axis
+
+    return tuple(map(size, port.axes))
 
 
 class Sizes:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from exportkit.contract.axes import BATCH, TOTAL
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import components, data_file
 from exportkit.lowering.emitter import FLOAT, Value, dims, typed
@@ -24,6 +25,7 @@ _MAPPED = 16 * _PAGE  # bytes; a smaller tensor is not worth the padding
 
 def _public_outputs(graph: Graph) -> dict[str, Value]:
     outputs: dict[str, Value] = {}
+    grouped = {slot.present: slot.layout.sized(BATCH, TOTAL) for slot in graph.spec.slots if slot.group > 1}
     for name in graph.output_names:
         value = graph.output(name)
         shape = dims(value)
@@ -31,7 +33,7 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
             node = ir.node("Identity", [value], name=graph.g.name("Identity"), graph=graph.g.graph)
             value = typed(node.outputs[0], value.dtype, shape)
         value.name = name
-        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in shape])
+        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in grouped.get(name, shape)])
         outputs[name] = value
     return outputs
 
