@@ -97,7 +97,13 @@ $(RUNTIMES): .cache/%/.installed: constraints.txt | setup
 	$(PIP) --no-deps --target $(@D) $(PACKAGES_$*)
 	touch $@
 
-interop: $(RUNTIMES)
+# lm-eval with the libraries that it needs, among which is no torch.
+.cache/lm_eval/.installed: constraints.txt | setup
+	rm -rf $(@D)
+	$(PIP) --target $(@D) lm_eval
+	touch $@
+
+interop: $(RUNTIMES) .cache/lm_eval/.installed
 
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Self
 
@@ -11,15 +12,29 @@ import transformers
 from exportkit.errors import InputError, brief
 
 
+def _admit_to_pipeline(kind: type) -> None:
+    """`pipeline` logs an error for a class whose name it lacks. Its one list of others is that of peft's wrappers."""
+    base = sys.modules.get("transformers.pipelines.base")  # importing it takes seconds, and a pipeline has done so
+    names = getattr(base, "SUPPORTED_PEFT_TASKS", {}).get("text-generation", [])  # transformers 4.47 has none
+    if kind.__name__ not in names:
+        names.append(kind.__name__)
+
+
 class GeneratingModule(torch.nn.Module, transformers.GenerationMixin):
     """Has transformers' `generate` without being one of its models. It stays on the CPU, in fp32."""
 
     main_input_name, base_model_prefix = "input_ids", ""
+    input_modalities = output_modalities = ("text",)
     device, dtype = torch.device("cpu"), torch.float32
     _is_stateful, _supports_cache_class, hf_quantizer = False, True, None
 
+    def tie_weights(self) -> None:
+        """Tools call this on any model. A graph's weights are tied as they were when it was exported."""
+
     @classmethod
     def can_generate(cls) -> bool:
+        """A pipeline asks this just before it looks at the class's name."""
+        _admit_to_pipeline(cls)
         return True
 
     @classmethod
@@ -30,7 +45,10 @@ class GeneratingModule(torch.nn.Module, transformers.GenerationMixin):
         """Behind `to`, `half` and `cuda`, which would otherwise do nothing without a word."""
         changed = change(torch.zeros((), dtype=self.dtype))
         if (changed.dtype, changed.device) != (self.dtype, self.device):
-            raise InputError("An export can't be moved or cast. Pass `providers` to load, or export with --dtype.")
+            raise InputError(
+                "An export can't be moved or cast. Pass `providers` to load, or export with --dtype. "
+                'Give a pipeline device="cpu".'
+            )
         return self
 
     def _validate_model_kwargs(self, arguments: dict[str, object]) -> None:

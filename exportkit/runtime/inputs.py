@@ -14,7 +14,6 @@ from exportkit.runtime.runner import Feed, Tensor
 
 _INSTEAD = {
     "output_hidden_states": "With --hidden-states, a call returns `last_hidden_state`.",
-    "labels": "Compute the loss from the logits.",
 }
 _SHORTEN = "Shorten the prompt, or lower max_new_tokens."
 

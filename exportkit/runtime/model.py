@@ -29,6 +29,7 @@ from exportkit.runtime.inputs import (
     refuse_others,
     require_appending,
 )
+from exportkit.runtime.loss import LOSS_ARGUMENTS, Loss
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import SessionSettings
@@ -40,6 +41,7 @@ from exportkit.system.threads import torch_threads
 class ExportedOutput(ModelOutput):
     """Has the cache under both of its names."""
 
+    loss: Tensor | None = None  # only for `labels`. A field that is None takes no index
     logits: Tensor | None = None
     cache: ExportedCache | None = None
     past_key_values: ExportedCache | None = None
@@ -57,7 +59,7 @@ class ExportedModel(GeneratingModule):
 
     def __init__(self, folder: Path, manifest: Manifest, settings: SessionSettings, verify: bool) -> None:
         super().__init__()
-        self._manifest = manifest
+        self._manifest, self.name_or_path = manifest, str(folder)
         self.config, self.generation_config = read_config(folder), read_generation_config(folder)
         self._runner = open_folder(folder, manifest, settings)
         if verify and not settings.is_cpu and isinstance(self._runner, OnnxRunner):
@@ -94,11 +96,15 @@ class ExportedModel(GeneratingModule):
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         *,
+        labels: object = None,
         cache_position: Tensor | None = None,
         num_logits_to_keep: int = 0,  # transformers 4.47's name
         **unsupported: object,
     ) -> ExportedOutput | tuple[Tensor | ExportedCache, ...]:
         """Without `position_ids`, padding does not count as a position. The cache is extended in place."""
+        for_loss = {name: value for name in LOSS_ARGUMENTS if (value := unsupported.pop(name, None)) is not None}
+        if for_loss and labels is None:
+            raise InputError(f"`{next(iter(for_loss))}` is for the loss, which needs `labels` as well.")
         refuse_others(unsupported)
         tokens = checked_tokens(self._manifest, input_ids, inputs_embeds)
         keep, picked = kept_tokens(num_logits_to_keep or logits_to_keep, tokens.shape[1])
@@ -112,13 +118,20 @@ class ExportedModel(GeneratingModule):
             require_appending(cache_position, feed)
             if use_cache is False and attention_mask is None and bool((feed.positions.diff() != 1).any()):
                 raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
+            loss = None
+            if labels is not None:
+                keep = keep or tokens.shape[1]  # also from a graph with --logits last
+                kept = feed.kept[:, -keep:] if picked is None else feed.kept[:, picked]
+                loss = Loss.of(labels, kept.shape, self._manifest.spec.vocab_size, **for_loss)
+                loss.warn_of_differences(kept, self.config)
             with torch_threads(self._torch_threads):
                 logits, hidden = run_in_chunks(self._runner, self._manifest, feed, held, self._shared, keep)
             logits = logits if picked is None else logits[:, picked]
+            value = None if loss is None else loss(logits)
         returned = None if use_cache is False and given is None else held
         if return_dict is False:
-            return tuple(each for each in (logits, returned, hidden) if each is not None)
-        return ExportedOutput(logits, returned, returned, hidden)
+            return tuple(each for each in (value, logits, returned, hidden) if each is not None)
+        return ExportedOutput(value, logits, returned, returned, hidden)
 
     def prepare_inputs_for_generation(
         self,
