@@ -22,7 +22,7 @@ import transformers
 from transformers import cache_utils
 
 from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
-from exportkit.cache.traceable import TraceableCache
+from exportkit.cache.traceable import HELD_ROLES, TraceableCache
 from exportkit.cache.walk import State, rebuilt, state_of
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
@@ -234,7 +234,7 @@ class ExportedCache(cache_utils.Cache):
         """An empty cache of the same kind, if that can hold the contents."""
         if type(given) is cache_utils.DynamicCache:
             return new_cache(self._config)
-        if type(given) is TraceableCache and self._spec.is_plain:
+        if type(given) is TraceableCache and all(slot.role in HELD_ROLES for slot in self._spec.slots):
             return TraceableCache()
         if type(given) is cache_utils.StaticCache and IS_V5:
             sizes = [
