@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -44,6 +45,23 @@ def hooks_before(module: torch.nn.Module) -> list[ForwardHook]:
 def hooks_after(module: torch.nn.Module) -> list[ForwardHook]:
     table = module._forward_hooks
     return [ForwardHook(table, key, key in module._forward_hooks_with_kwargs) for key in table]
+
+
+def _add_hook(module: torch.nn.Module, name: str, hook: Function, undo: ExitStack) -> None:
+    table = getattr(module, name)
+    key = min([0, *table]) - 1  # torch's own keys count up from 0
+    undo.callback(setattr, module, name, table)
+    setattr(module, name, OrderedDict([*table.items(), (key, hook)]))
+
+
+def add_hook_before(module: torch.nn.Module, hook: Function, undo: ExitStack) -> None:
+    """`register_forward_pre_hook` until `undo` closes. Dynamo can't trace the handle that torch would make."""
+    _add_hook(module, "_forward_pre_hooks", hook, undo)
+
+
+def add_hook_after(module: torch.nn.Module, hook: Function, undo: ExitStack) -> None:
+    """The same for `register_forward_hook`."""
+    _add_hook(module, "_forward_hooks", hook, undo)
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

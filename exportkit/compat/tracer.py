@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,23 @@ def scan(
     from torch._higher_order_ops.scan import scan
 
     return scan(step, state, inputs)
+
+
+@contextmanager
+def torchscript_paused() -> Iterator[None]:
+    """Meanwhile, TorchScript's running trace records nothing, and another may be made."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def torchscript_nodes(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Iterator[torch.Node]:
+    """The trace that torch.onnx.export starts from with dynamo=False. The nodes last as long as the iterator."""
+    graph, _ = torch.jit._get_trace_graph(module, inputs)
+    yield from graph.nodes()
 
 
 def first_expression(size: Symbolic) -> sympy.Basic:

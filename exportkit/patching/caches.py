@@ -79,7 +79,8 @@ def _sliding_update(
 
 
 def _sliding_mask_sizes(self: cache_utils.DynamicSlidingWindowLayer, query: torch.Tensor | int) -> tuple[int, int]:
-    return self.cumulative_length + (query.shape[0] if isinstance(query, torch.Tensor) else query), 0
+    """`query` is a length, which TorchScript's tracer makes a scalar tensor, or in transformers 4 the positions."""
+    return self.cumulative_length + (query.shape[0] if isinstance(query, torch.Tensor) and query.ndim else query), 0
 
 
 def _update_conv_state(original: Function) -> Function:

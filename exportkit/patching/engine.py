@@ -11,10 +11,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from exportkit.errors import ExportError
+import torch
+
+from exportkit.errors import ExportError, InputError
 from exportkit.patching.catalog import PATCHES
 from exportkit.patching.patch import Patch
 
@@ -43,6 +45,9 @@ class _Engine:
             yield
         finally:
             self._switch(before)
+
+    def holds(self, patches: Sequence[Patch]) -> bool:
+        return self._wanted.get(threading.get_ident()) == tuple(patches)
 
     def _switch(self, patches: tuple[Patch, ...] | None) -> None:
         with self._turn:
@@ -74,7 +79,8 @@ class _Engine:
                 stalled += _TICK
 
 
-holding = _Engine().holding
+_engine = _Engine()
+holding = _engine.holding
 
 
 def patched() -> Any:
@@ -83,6 +89,21 @@ def patched() -> Any:
     Load the model first: modeling files that are imported inside the block stay as they are.
     """
     return holding(PATCHES)
+
+
+@torch.compiler.assume_constant_result
+def _is_patched() -> bool:
+    return _engine.holds(PATCHES)
+
+
+def patched_for_tracing() -> AbstractContextManager[None]:
+    """`patched()` for code that Dynamo may trace. Dynamo can't apply patches, so there the caller must have."""
+    if torch.compiler.is_dynamo_compiling():
+        if _is_patched():
+            return nullcontext()
+        if torch.compiler.is_exporting():
+            raise InputError("With strict=True, call torch.export.export inside `with exportkit.patched():`.")
+    return patched()
 
 
 def unpatched() -> AbstractContextManager[None]:

@@ -40,6 +40,21 @@ def _loop(
     return torch.stack(outputs, dim=1), state
 
 
+def _indexed_loop(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, state: Tensor, has_beta: bool
+) -> tuple[Tensor, Tensor]:
+    """`_loop` in the Python that TorchScript compiles. An optional tensor would leave an `If` that ONNX rejects."""
+    outputs = []
+    for token in range(query.size(1)):
+        state = state * decay[:, token].exp()[..., None]
+        written = value[:, token]
+        if has_beta:
+            written = (written - (state * key[:, token, :, :, None]).sum(dim=-2)) * beta[:, token]
+        state = state + key[:, token, :, :, None] * written[..., None, :]
+        outputs.append((state * query[:, token, :, :, None]).sum(dim=-2))
+    return torch.stack(outputs, dim=1), state
+
+
 _operator = torch.library.custom_op("exportkit::linear_scan", _loop, mutates_args=())
 _operator.register_fake(lambda q, k, value, g, b, state: (value.new_empty(value.shape), state.new_empty(state.shape)))
 
@@ -50,8 +65,11 @@ def linear_scan(
     """The outputs [B, S, H, V] and the last state."""
     if state is None:
         state = value.new_zeros(key.shape[0], *key.shape[2:], value.shape[-1])
-    if as_one_operator.get():
+    if not torch.compiler.is_dynamo_compiling() and as_one_operator.get():  # Dynamo can't read a ContextVar
         return _operator(query, key, value, decay, beta, state)
+    if torch.jit.is_tracing():  # it unrolls a Python loop, and keeps a compiled one
+        compiled = torch.jit.script(_indexed_loop)
+        return compiled(query, key, value, decay, decay if beta is None else beta, state, beta is not None)
     if not torch.compiler.is_exporting():
         return _loop(query, key, value, decay, beta, state)
 

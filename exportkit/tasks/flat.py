@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Self
 
 import torch
 import transformers
 
 from exportkit.cache.walk import State, state_of
+from exportkit.compat.torch import add_hook_after, add_hook_before
 from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
@@ -26,8 +28,11 @@ from exportkit.contract.signature import (
 )
 from exportkit.contract.state import Fixed
 from exportkit.errors import InputError
-from exportkit.patching.engine import patched
+from exportkit.patching.engine import patched_for_tracing
+from exportkit.patching.torchscript import Respelling
+from exportkit.tasks.mode import evaluating
 from exportkit.tasks.probe import Probe, call, describe
+from exportkit.tasks.torchscript import require_same_trace
 
 Tensor = torch.Tensor
 
@@ -40,9 +45,14 @@ def last_unmasked(values: Tensor, attention_mask: Tensor) -> Tensor:
     return values.gather(1, last[:, None, None].expand(-1, 1, values.shape[2]))
 
 
+def named_axes(port: Port) -> dict[int, str]:
+    """The axes that vary."""
+    return {axis: size for axis, size in enumerate(port.axes) if isinstance(size, str)}
+
+
 def dynamic_axes(port: Port) -> dict[int, object]:
     """As torch.export takes them."""
-    return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.axes) if isinstance(size, str)}
+    return dict.fromkeys(named_axes(port), torch.export.Dim.DYNAMIC)
 
 
 def as_arguments(signature: Signature, by_input: Sequence[object]) -> tuple[object, ...]:
@@ -56,6 +66,7 @@ class FlatDecoder(torch.nn.Module):
 
     States go by layer, key before value. With `inputs_embeds` the first input is embeddings, and with
     `hidden_states` the last output is `last_hidden_state`. Trace it inside `exportkit.patched()`.
+    The model runs in eval mode, and is left in its own.
     """
 
     def __init__(
@@ -71,9 +82,10 @@ class FlatDecoder(torch.nn.Module):
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"FlatDecoder takes a model from AutoModelForCausalLM, not {type(model).__name__}.")
         self.model: transformers.PreTrainedModel = model
-        self.training = model.training
+        self.training = False
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
-        self._probe = _probe or describe(model)
+        with evaluating(model):
+            self._probe = _probe or describe(model)
         self._signature = decoder_signature(self._probe.spec, self._options)
 
     @classmethod
@@ -81,6 +93,11 @@ class FlatDecoder(torch.nn.Module):
         """For a model that was already probed."""
         extras = {"inputs_embeds": options.inputs_embeds, "hidden_states": options.hidden_states}
         return cls(model, logits=options.logits, **extras, _probe=probed)
+
+    def train(self, mode: bool = True) -> Self:
+        """Leaves the model alone. torch.onnx.export calls this, and would give all of its modules one mode."""
+        self.training = mode
+        return self
 
     def example_inputs(self, batch: int = 2, length: int = 3, past: int = 5) -> tuple[Tensor, ...]:
         """Inputs of these sizes to trace with. With `past=0`, the states are the empty ones."""
@@ -103,22 +120,49 @@ class FlatDecoder(torch.nn.Module):
         """The `dynamic_shapes` argument of torch.export.export for these inputs."""
         return as_arguments(self._signature, [dynamic_axes(port) for port in self._signature.inputs])
 
+    @property
+    def input_names(self) -> list[str]:
+        return self._signature.input_names
+
+    @property
+    def output_names(self) -> list[str]:
+        return self._signature.output_names
+
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        """The `dynamic_axes` argument of torch.onnx.export with dynamo=False."""
+        ports = (*self._signature.inputs, *self._signature.outputs)
+        return {port.name: named_axes(port) for port in ports}
+
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor
     ) -> tuple[Tensor, ...]:
         slots = self._signature.slots
         if len(states) != len(slots):
             raise InputError(f"This decoder takes {len(slots)} state tensors, and got {len(states)}.")
+        with patched_for_tracing(), evaluating(self.model):
+            inputs = (input_ids, attention_mask, position_ids, *states)
+            if not torch.jit.is_tracing():
+                return self._step(*inputs)
+            with Respelling():
+                require_same_trace(self, self._step, inputs, self.example_inputs, self._probe.spec.limit)
+                return self._step(*inputs)
+
+    def _step(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor
+    ) -> tuple[Tensor, ...]:
+        slots = self._signature.slots
         state = {slot.key: tensor for slot, tensor in zip(slots, states, strict=True)}
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
         mask = self._probe.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
-        with patched(), ExitStack() as hooks:
+        with ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
             output = call(self.model, self._probe.cache.fill(self._all_states(state), past), **inputs)
         logits = output["logits"]
         if self._options.logits == "last" and "head" not in hidden:
             logits = last_unmasked(logits, attention_mask)
+        if self._options.logits == "last" and torch.jit.is_tracing():  # or the graph would not declare the 1
+            logits = logits.reshape(logits.shape[0], 1, self._probe.spec.vocab_size)
         present = state_of(returned_cache(output))
         results = {LOGITS: logits, LAST_HIDDEN_STATE: hidden.get("decoder", hidden.get("head"))}
         results |= {slot.present: present[slot.key] for slot in slots}
@@ -134,8 +178,11 @@ class FlatDecoder(torch.nn.Module):
 
     def _tie_sizes(self, ids: Tensor, mask: Tensor, positions: Tensor, state: State) -> int:
         """Tell the tracer which sizes are equal, and return the past length."""
-        pasts = [state[slot.key].shape[axis] for slot in self._signature.slots if (axis := slot.layout.sequence_axis)]
+        axes = {slot.key: slot.layout.sequence_axis for slot in self._signature.slots}
+        pasts = [state[key].shape[axis] for key, axis in axes.items() if axis]
         past = pasts[0] if pasts else mask.shape[1] - ids.shape[1]
+        if torch.jit.is_tracing():  # its sizes are tensors, and it takes no facts about them
+            return past
         equal = [(tensor.shape[0], ids.shape[0]) for tensor in (mask, positions, *state.values())]
         equal += [(other, past) for other in pasts[1:]]
         equal += [(positions.shape[1], ids.shape[1]), (mask.shape[1], past + ids.shape[1])]
@@ -159,7 +206,7 @@ class FlatDecoder(torch.nn.Module):
             seen["decoder"] = output[0]
 
         if (head := self.model.get_output_embeddings()) is not None:
-            hooks.enter_context(head.register_forward_pre_hook(before_head))
+            add_hook_before(head, before_head, hooks)
         if self._options.hidden_states and self.model.base_model is not self.model:
-            hooks.enter_context(self.model.base_model.register_forward_hook(after_decoder))
+            add_hook_after(self.model.base_model, after_decoder, hooks)
         return seen

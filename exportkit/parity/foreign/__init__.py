@@ -1,1 +1,1 @@
-"""Drive another tool's ONNX decoder."""
+"""Drive another tool's ONNX decoder, or a program that a user traced."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from exportkit.contract.state import Slot, role_of
 from exportkit.errors import InputError
 from exportkit.parity.foreign.conventions import KEEP_INPUTS, Interface, graphs_at
 from exportkit.runtime.graph_file import Declared, GraphEdit
-from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor, empty_state, token_inputs
 from exportkit.runtime.session import SessionSettings, open_session
 
 
@@ -25,6 +26,8 @@ class ForeignGraphs:
         self.first, self.later = (interfaces[file] for file in files)
         ports = (*self.later.inputs.values(), *self.later.outputs.values())
         self.precision = "fp16" if any(port.dtype == np.float16 for port in ports) else "fp32"
+        self.takes_embeddings = "inputs_embeds" in self.later.inputs
+        self.has_hidden = all("last_hidden_state" in graph.outputs for graph in (self.first, self.later))
 
     def require_fit(self, spec: DecoderSpec, name: str) -> None:
         graph = self.later
@@ -47,9 +50,15 @@ class ForeignGraphs:
         if problems:
             raise InputError(f"{graph.path} does not fit {name}: {problems[0]}. Pass the model that was exported.")
 
-    def open(self, spec: DecoderSpec, settings: SessionSettings, *edits: GraphEdit) -> ForeignRunner:
+    def open(
+        self,
+        spec: DecoderSpec,
+        settings: SessionSettings,
+        *edits: GraphEdit,
+        lookup: Callable[[Tensor], Tensor] | None = None,
+    ) -> ForeignRunner:
         sessions = {path: open_session(path, settings, *edits) for path in self.files}
-        return ForeignRunner(self, sessions, spec.slots)
+        return ForeignRunner(self, sessions, spec.slots, lookup)
 
 
 def _packing(mask: Tensor) -> Tensor:
@@ -67,8 +76,14 @@ def _moved(state: Tensor, order: Tensor) -> Tensor:
 class ForeignRunner:
     """Feeds the graph its own tensors untouched, and shows them to others in the standard layout."""
 
-    def __init__(self, graphs: ForeignGraphs, sessions: dict[Path, InferenceSession], slots: tuple[Slot, ...]) -> None:
-        self._graphs, self._sessions, self._slots = graphs, sessions, slots
+    def __init__(
+        self,
+        graphs: ForeignGraphs,
+        sessions: dict[Path, InferenceSession],
+        slots: tuple[Slot, ...],
+        lookup: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._graphs, self._sessions, self._slots, self._lookup = graphs, sessions, slots, lookup
         self.session = sessions[graphs.later.path]
         self.last_only = graphs.first.outputs["logits"].shape[1:2] == (1,)
 
@@ -81,13 +96,15 @@ class ForeignRunner:
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
         length = feed.tokens.shape[1]
-        if past is None or length == 1 or self._graphs.later.inputs["input_ids"].shape[1:] != (1,):
+        if past is None or length == 1 or self._graphs.later.tokens.shape[1:2] != (1,):
             return self._step(feed, past)
         outputs = []  # a decode graph that takes one token at a time
         for start in range(length):
             outputs.append(self._step(feed.part(start, start + 1), past))
             past = outputs[-1].memory
-        return Output(torch.cat([each.logits for each in outputs[-1 if self.last_only else 0 :]], dim=1), past)
+        logits = torch.cat([each.logits for each in outputs[-1 if self.last_only else 0 :]], dim=1)
+        hidden = [each.hidden for each in outputs if each.hidden is not None]
+        return Output(logits, past, torch.cat(hidden, dim=1) if hidden else None)
 
     def _step(self, feed: Feed, past: Memory | None) -> Output:
         graph = self._graphs.first if past is None else self._graphs.later
@@ -97,7 +114,7 @@ class ForeignRunner:
             for slot in self._slots
             if slot.key in graph.inputs
         }
-        given = given | {"input_ids": feed.tokens, "attention_mask": feed.mask, "position_ids": feed.positions}
+        given = given | {"input_ids": feed.tokens} | token_inputs(feed, self._lookup)
         given |= {"cache_position": range(feed.past, feed.mask.shape[1]), "use_cache_branch": [past is not None]}
         given |= {name: np.zeros((1,) * len(graph.inputs[name].shape)) for name in KEEP_INPUTS if name in graph.inputs}
         session = self._sessions[graph.path]
@@ -109,8 +126,9 @@ class ForeignRunner:
             for port, array in zip(session.get_outputs(), arrays, strict=True)
         }
         native = {key: results.pop(port.name) for key, port in graph.outputs.items()}
-        logits, state = native.pop("logits"), dict(native)
+        logits, hidden = native.pop("logits"), native.pop("last_hidden_state", None)
+        state = dict(native)
         if graph.packs_rows:
             order = _packing(feed.mask).argsort(dim=1)
             state |= {key: _moved(each, order) for key, each in native.items() if role_of(key).is_attention}
-        return Output(logits, Memory(state, native), None, list(results.values()))
+        return Output(logits, Memory(state, native), hidden, list(results.values()))

@@ -1,0 +1,48 @@
+"""Calls that torch.onnx.export(dynamo=False) translates wrongly where sizes vary."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exportkit.compat.torch import Args, Function, Kwargs
+
+Tensor = torch.Tensor
+
+
+def _tensor_split(input: Tensor, indices: list[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """The exporter takes a list of one traced index for a number of sections."""
+    before = (slice(None),) * (dim % input.ndim)
+    return tuple(input[(*before, slice(*span))] for span in itertools.pairwise([None, *indices, None]))
+
+
+def _repeat_interleave(input: Tensor, repeats: int, dim: int | None = None, output_size: object = None) -> Tensor:
+    """The exporter gives `Tile` a matrix of counts, on which every run fails."""
+    input, axis = (input.reshape(-1), 0) if dim is None else (input, dim % input.ndim)
+    before, size, after = input.shape[:axis], input.shape[axis], input.shape[axis + 1 :]
+    return input.unsqueeze(axis + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
+
+
+def _unflatten(input: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    """The exporter takes the result's shape for a constant."""
+    axis = dim % input.ndim
+    return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+
+
+class Respelling(TorchFunctionMode):
+    """Meanwhile, those calls are made of others."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        second = args[1] if len(args) > 1 else kwargs.get("indices", kwargs.get("repeats"))
+        if func in (torch.tensor_split, Tensor.tensor_split) and isinstance(second, list | tuple):
+            func = _tensor_split
+        elif func in (torch.repeat_interleave, Tensor.repeat_interleave) and getattr(second, "ndim", None) == 0:
+            func = _repeat_interleave
+        elif func in (torch.unflatten, Tensor.unflatten):
+            func = _unflatten
+        return func(*args, **kwargs)
