@@ -18,6 +18,7 @@ from exportkit.contract.options import (
     GraphOptions,
     Logits,
     PathLike,
+    Prompt,
     Quantize,
     Variant,
     as_path,
@@ -28,13 +29,15 @@ from exportkit.contract.options import (
 from exportkit.contract.report import Report
 from exportkit.contract.signature import DECODER
 from exportkit.errors import InputError
-from exportkit.parity.prompts import read_prompts
+from exportkit.parity.prompts import as_prompts, read_prompts
 from exportkit.pipeline.replay import add_replays
 from exportkit.system.resources import require_memory_for_check
 from exportkit.targets import DEFAULT, TargetName
 from exportkit.writing.publish import publishing
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
     from exportkit.loading.source import ModelLike, Source
     from exportkit.runtime.model import ExportedModel
     from exportkit.runtime.providers import Provider
@@ -67,6 +70,25 @@ def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
         yield source
 
 
+def _choose_files(
+    source: Source,
+    destination: Path,
+    tokenizer: PathLike | PreTrainedTokenizerBase | None,
+    generation_config: PathLike | GenerationConfig | None,
+) -> None:
+    """Put the caller's tokenizer and settings in place of those that came with the model."""
+    from exportkit.loading.generation import given_generation_config
+    from exportkit.loading.tokenizer import given_tokenizer
+    from exportkit.writing.kept_tokenizer import keep_saved_tokenizer
+
+    if tokenizer is None:
+        keep_saved_tokenizer(source, destination)
+    else:
+        source.tokenizer = given_tokenizer(tokenizer, source.trust_remote_code)
+    if generation_config is not None:
+        source.generation_config = given_generation_config(generation_config, source.generation_config)
+
+
 def export(
     model: ModelLike,
     output: PathLike,
@@ -81,6 +103,8 @@ def export(
     inputs_embeds: bool = False,
     hidden_states: bool = False,
     adapter: PathLike | None = None,
+    tokenizer: PathLike | PreTrainedTokenizerBase | None = None,
+    generation_config: PathLike | GenerationConfig | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     check: bool = True,
@@ -88,7 +112,8 @@ def export(
 ) -> Exported:
     """Export a Hub id, a folder or a live model, check it, and only then publish it as the folder `output`.
 
-    `dtype` defaults to the target's own: fp32, or fp16 for CUDA.
+    `dtype` defaults to the target's own: fp32, or fp16 for CUDA. `tokenizer` and `generation_config` are shipped
+    in place of the model's own.
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
     common = GraphOptions(format, target, logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
@@ -104,14 +129,17 @@ def export(
     for each in (options, *others):
         require_onnxruntime_for(each, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
+    shipped = {"tokenizer": tokenizer, "generation_config": generation_config}
+    paths = {name: os.fspath(each) for name, each in shipped.items() if isinstance(each, str | os.PathLike)}
     with publishing(destination, force) as folder, _opened(model, check, **how) as source:
         from exportkit.pipeline.build import build
         from exportkit.pipeline.products import Job
 
         def label(report: Report, checked: GraphOptions) -> None:
             report.graph = str(destination)
-            add_replays(report, source.origin.source, how, unpublished=checked)
+            add_replays(report, source.origin.source, how | source.origin.arguments, checked, paths)
 
+        _choose_files(source, destination, tokenizer, generation_config)
         manifest, reports = build(Job(source, options, folder), others=others), []
         if check:
             from exportkit.pipeline.check import check_and_record
@@ -129,7 +157,7 @@ def check(
     scenarios: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     thorough: bool = False,
-    prompts: PathLike | Sequence[str] | None = None,
+    prompts: PathLike | Sequence[Prompt] | None = None,
     seed: int = 0,
     max_kl: float | None = None,
     tolerance: float | None = None,
@@ -141,9 +169,9 @@ def check(
 ) -> Report:
     """Compare an exported folder, or any tool's ONNX decoder, with the eager model. Returns the report either way.
 
-    `model` defaults to the one that an export names. `prompts` is a file, or the texts themselves. `max_kl` and
-    `tolerance` are gates of your own, on the KL from eager and on each scenario's error. `provider` runs the graph
-    on one of onnxruntime's execution providers.
+    `model` defaults to the one that an export names. `prompts` is a file, or the texts and chats themselves.
+    `max_kl` and `tolerance` are gates of your own, on the KL from eager and on each scenario's error. `provider` runs
+    the graph on one of onnxruntime's execution providers.
     """
     require_flags(trust_remote_code=trust_remote_code, thorough=thorough)
     graph = as_path(path)
@@ -154,7 +182,7 @@ def check(
             f"{graph} holds no {MANIFEST} and no .onnx file. Pass an export; a checkpoint goes in --model."
         )
     file = as_path(prompts) if isinstance(prompts, str | os.PathLike) else None
-    texts = read_prompts(file) if file else as_texts("prompts", prompts or ())  # type: ignore[arg-type]
+    texts = read_prompts(file) if file else as_prompts(prompts or ())  # type: ignore[arg-type]
     only, skipped = as_texts("scenarios", scenarios), as_texts("skip", skip)
     options = CheckOptions(only, skipped, thorough, texts, seed, max_kl, tolerance)
     from exportkit.runtime.providers import find_providers, name_of
@@ -170,7 +198,7 @@ def check(
         origin = manifest.origin if manifest else Origin()
         if origin.source is None:
             raise InputError(f"{graph} does not say which model it came from. Name it with --model.")
-        model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.adapter
+        model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.arguments["adapter"]
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     with _opened(model, True, **how) as source:
         from exportkit.parity.checker import Checker
@@ -183,7 +211,7 @@ def check(
             report = checker.of_edited_export(manifest) if edited else check_export(checker, manifest, fresh=False)
     again = {"thorough": thorough, "seed": seed, "prompts": str(file) if file else list(texts), "variant": variant}
     again["provider"] = [] if provider is None else [name_of(each) for each in providers]
-    add_replays(report, source.origin.source, how | again | options.gates)
+    add_replays(report, source.origin.source, how | source.origin.arguments | again | options.gates)
     return report
 
 

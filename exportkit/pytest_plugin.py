@@ -10,6 +10,8 @@ import pytest
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "the eager model; by default, the one exported"},
+    "adapter": {"metavar": "PATH", "help": "a PEFT adapter on that model"},
+    "revision": {"metavar": "R", "help": "a branch, tag or commit of a Hub model"},
     "skip": {"metavar": "NAME", "action": "append", "default": [], "help": "a scenario to leave out"},
     "prompts": {"metavar": "FILE", "help": "your own text"},
     "thorough": {"action": "store_true", "help": "also reach far lengths with real prefills"},

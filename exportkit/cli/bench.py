@@ -76,7 +76,7 @@ def eager_beside(folder: str, model: str | None, trust_remote_code: bool) -> tra
     origin = Manifest.read(as_path(folder)).origin
     if model is None and origin.source is None:
         raise InputError(f"{folder} does not say which model it came from. Name it with --model.")
-    how: dict[str, Any] = {} if model else {"revision": origin.revision, "adapter": origin.adapter}
+    how: dict[str, Any] = {} if model else origin.arguments
     eager = open_source(model or str(origin.source), trust_remote_code=trust_remote_code, **how).merged()
     with suppress(ValueError, AttributeError):
         eager.set_attn_implementation("sdpa")

@@ -37,7 +37,7 @@ JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write t
 
 @app.command()
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder, of a model or of a PEFT adapter.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to publish.")],
     format: Annotated[Format, Option(help="An ONNX graph, or a torch.export program.")] = "onnx",
     target: Annotated[
@@ -60,6 +60,10 @@ def export(
     inputs_embeds: Annotated[bool, Option("--inputs-embeds", help="Take embeddings in place of token ids.")] = False,
     hidden_states: Annotated[bool, Option("--hidden-states", help="Add a last_hidden_state output.")] = False,
     adapter: Adapter = None,
+    tokenizer: Annotated[str | None, Option(metavar="PATH", help="Ship this tokenizer: a folder or a Hub id.")] = None,
+    generation_config: Annotated[
+        str | None, Option(metavar="PATH", help="Ship these generation settings: a JSON file, or its folder.")
+    ] = None,
     revision: Revision = None,
     trust_remote_code: Trust = False,
     no_check: Annotated[bool, Option("--no-check", help="Publish without comparing with eager.")] = False,
@@ -86,6 +90,8 @@ def export(
                 inputs_embeds=inputs_embeds,
                 hidden_states=hidden_states,
                 adapter=adapter,
+                tokenizer=tokenizer,
+                generation_config=generation_config,
                 revision=revision,
                 trust_remote_code=trust_remote_code,
                 check=not no_check,
@@ -105,7 +111,7 @@ def check(
     scenario: Annotated[list[str] | None, Option(metavar="NAME", help="Run only these. Repeatable; * matches.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="NAME", help="Leave these out. Repeatable; * matches.")] = None,
     thorough: Annotated[bool, Option("--thorough", help="Also reach far lengths with real prefills.")] = False,
-    prompts: Annotated[str | None, Option(metavar="FILE", help="Your own text: lines, or JSON Lines.")] = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="Your own text or chats: lines, or JSON Lines.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Picks the scenarios' tokens.")] = 0,
     max_kl: Annotated[float | None, Option(metavar="X", help="Fail if the KL from eager is above X.")] = None,
     tolerance: Annotated[float | None, Option(metavar="X", help="Your own bound on each scenario's error.")] = None,

@@ -30,6 +30,13 @@ class Origin:
     source: str | None = None
     revision: str | None = None
     adapter: str | None = None
+    adapter_revision: str | None = None
+
+    @property
+    def arguments(self) -> dict[str, str | None]:
+        """What has to be given beside `source`, for the same weights."""
+        adapter = f"{self.adapter}@{self.adapter_revision}" if self.adapter_revision else self.adapter
+        return {"revision": self.revision, "adapter": adapter}
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,7 @@ class Manifest:
     weights: dict[str, Fingerprint] = field(default_factory=dict)  # by name: those rounded, or read only in part
     other_variants: list[OtherVariant] = field(default_factory=list)
     other_notes: list[str] = field(default_factory=list)  # on the other files
+    tokenizer_files: dict[str, Digest] | None = None  # as exported, to tell them from the user's. None if unknown
 
     @property
     def variants(self) -> list[Manifest]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from exportkit.errors import InputError
 from exportkit.targets import DEFAULT, TARGETS, Kernel, Target, TargetName
@@ -18,6 +18,7 @@ Dtype = Literal["fp32", "fp16"]
 Quantize = Literal["int8", "int4"]
 Logits = Literal["all", "last"]
 Variant = Literal["fp32", "fp16", "q8", "q4", "q4f16"]  # transformers.js's names
+Prompt = str | Mapping[str, Any]  # a text, or a chat as {"messages": [...]}, with "tools" if it has any
 
 
 class Precision(NamedTuple):
@@ -150,7 +151,7 @@ class CheckOptions:
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     thorough: bool = False
-    prompts: tuple[str, ...] = ()
+    prompts: tuple[Prompt, ...] = ()
     seed: int = 0
     max_kl: float | None = None
     tolerance: float | None = None

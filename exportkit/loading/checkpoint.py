@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import re
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
 from exportkit.contract.manifest import MANIFEST
 from exportkit.contract.options import PathLike, as_path
+from exportkit.contract.tokenizer_files import DEFAULT_TEMPLATE, OTHER_TEMPLATES, SETTINGS, VOCABULARY
 from exportkit.errors import InputError
+from exportkit.loading.hub import Location, is_unreachable
 from exportkit.system.files import read_json, require_inside
 
-ADAPTER_CONFIG = "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+_MAIN_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, SETTINGS, VOCABULARY)
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _GGUF = "is GGUF, which exportkit can't read. Export from the model's original safetensors checkpoint."
 
@@ -24,7 +24,12 @@ _GGUF = "is GGUF, which exportkit can't read. Export from the model's original s
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    hub_id: str | None = None
+    location: Location | None = None  # on the Hub, at a commit
+    is_offline: bool = False  # the Hub can't be reached, and its cache holds only some of the files
+
+    @property
+    def hub_id(self) -> str | None:
+        return self.location.name if self.location else None
 
     @property
     def name(self) -> str:
@@ -33,30 +38,68 @@ class Checkpoint:
     @property
     def revision(self) -> str | None:
         """The commit of a Hub snapshot."""
-        return self.folder.name if self.hub_id else None
+        return self.location.revision if self.location else None
+
+    @property
+    def pinned_name(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    @property
+    def notes(self) -> list[str]:
+        """On files that would have changed the export, and could not be had."""
+        if not (self.location and self.is_offline):
+            return []
+        names = (*_MAIN_FILES, DEFAULT_TEMPLATE, f"{OTHER_TEMPLATES}/")
+        lacking = " and ".join(filter(self.location.is_known_to_lack, names))
+        note = f"The Hub can't be reached, and its cache lacks {lacking} of {self.name}. Export again when online."
+        return [note] if lacking else []
+
+    def repository(self, *, with_code: bool) -> Checkpoint | None:
+        """The top folder, if this is a subfolder on the Hub."""
+        if not (self.location and self.location.subfolder):
+            return None
+        top = Location(self.location.repository, "", self.revision)
+        return _from_hub(top, with_code, cached=self.folder.parents[self.location.subfolder.count("/")])
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """These files' paths, after downloading whichever the Hub has and the cache lacks."""
         paths = [self.folder / name for name in names]
-        if self.hub_id and not all(path.exists() for path in paths):
-            _snapshot(self.hub_id, self.revision, names)
+        if self.location and not self.is_offline and not all(path.exists() for path in paths):
+            try:
+                self.location.download([glob.escape(name) for name in names])
+            except Exception as error:
+                raise self.location.refusal(error) from error
         return paths
 
-    def weight_files(self, named: object = None) -> list[Path]:
-        """`named` is the config's `transformers_weights`: a file or an index that replaces the usual ones."""
+    def first_of(self, names: Sequence[str]) -> Path | None:
+        """The first of these weight files that exists. The later ones are not downloaded."""
+        paths = (path for name in names for path in self.fetch([name]))
+        return next((_checked_weight_file(path) for path in paths if path.is_file()), None)
+
+    def _weights_or_index(self, named: object) -> Path | None:
         if named is not None:
-            require_inside(str(named), self.folder / "config.json")
-            (path,) = self.fetch([str(named)])
-            return [
-                _checked_weight_file(each) for each in (self.fetch(_shards(path)) if path.suffix == ".json" else [path])
-            ]
+            require_inside(str(named), self.folder / CONFIG)
+            return self.fetch([str(named)])[0]
         for name in _WEIGHTS:
             index = self.folder / f"{name}.index.json"
             if index.is_file() and not (self.folder / name).is_file():
-                return [_checked_weight_file(path) for path in self.fetch(_shards(index))]
-            (path,) = self.fetch([name])
-            if path.is_file():
-                return [_checked_weight_file(path)]
+                return index
+            if path := self.first_of([name]):
+                return path
+        return None
+
+    def is_whole_model(self) -> bool:
+        """Some trainers save the base model's config beside an adapter."""
+        config = self.folder / CONFIG
+        return config.is_file() and self._weights_or_index(read_json(config).get("transformers_weights")) is not None
+
+    def weight_files(self, named: object = None) -> list[Path]:
+        """`named` is the config's `transformers_weights`: a file or an index that replaces the usual ones."""
+        if path := self._weights_or_index(named):
+            files = self.fetch(_shards(path)) if path.suffix == ".json" else [path]
+            return [_checked_weight_file(each) for each in files]
+        if self.location and self.is_offline:
+            raise self.location.refusal(FileNotFoundError())
         if (self.folder / MANIFEST).is_file():
             raise InputError(f"{self.name} is an export, not a checkpoint. Pass the model that it was made from.")
         if any(self.folder.glob("*.gguf")):
@@ -89,53 +132,36 @@ def _checked_weight_file(path: Path) -> Path:
     return path
 
 
-def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    nested = None if any("/" in pattern for pattern in patterns) else ["*/*"]
+def _from_hub(location: Location, with_code: bool, cached: Path | None = None) -> Checkpoint:
+    """transformers caches only the files that it reads, and offline those have to do. `cached` is their snapshot."""
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns=nested
-            )
-        )
+        snapshot, is_offline = location.download([*SMALL_FILES, *(["*.py"] if with_code else [])]), False
     except Exception as error:
-        raise InputError(_hub_problem(hub_id, revision, error)) from error
+        cached = (cached or location.cached_snapshot(_MAIN_FILES)) if is_unreachable(error) else None
+        if cached is None:
+            raise location.refusal(error) from error
+        snapshot, is_offline = cached, True
+    if location.subfolder and not (snapshot / location.subfolder).is_dir():
+        raise InputError(f"{location.repository} has no model in a folder {location.subfolder}. Check the spelling.")
+    return Checkpoint(snapshot / location.subfolder, location.at(snapshot.name), is_offline)
 
 
-def _hub_problem(hub_id: str, revision: str | None, error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error.__cause__, hub_errors.HfHubHTTPError) else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(cause, hub_errors.GatedRepoError):
-        return f"{hub_id} is gated. Accept its terms on the Hub, then log in with `hf auth login` or set HF_TOKEN."
-    if isinstance(cause, hub_errors.RevisionNotFoundError):
-        return f"{hub_id} has no revision {revision!r}. Pass a branch, tag or commit that it has."
-    if status in (401, 403, 404):
-        return (
-            f"{hub_id} is neither a folder here nor a model that the Hub lets you see. Check the spelling; "
-            "for a private model, log in with `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return f"Can't store {hub_id} in the Hub cache ({error.strerror}). Free some space, or set HF_HOME."
-    return (
-        f"{hub_id} is not a folder here, is not whole in the Hub cache, and the Hub can't be reached "
-        f"({type(error).__name__}). Check the network and HF_HUB_OFFLINE, or pass a local folder."
-    )
-
-
-def find(model: PathLike, revision: str | None = None, extra: Sequence[str] = ()) -> Checkpoint:
-    """A folder, its config file, or a Hub id. Of the Hub's files, only the small ones and `extra` are fetched."""
+def find(model: PathLike, revision: str | None = None, *, with_code: bool = False, what: str = "model") -> Checkpoint:
+    """A folder, its config file, or a Hub id. Of the Hub's files, only the small ones are fetched."""
     path = as_path(model)
     if path.suffix.lower() == ".gguf":
         raise InputError(f"{model} {_GGUF}")
     if path.exists():
         if revision:
             raise InputError(f"--revision applies to Hub ids, and {path} is a local path. Drop the option.")
-        if path.is_file() and path.name not in ("config.json", ADAPTER_CONFIG):
-            raise InputError(
-                f"{path} is one file, and a model is a folder. Pass the folder that holds config.json, with the "
-                f"weights as {_WEIGHTS[0]} or its shards."
-            )
+        if path.is_file() and path.name not in ((CONFIG, ADAPTER_CONFIG) if what == "model" else _MAIN_FILES):
+            holds = f"config.json, with the weights as {_WEIGHTS[0]} or its shards" if what == "model" else "its files"
+            raise InputError(f"{path} is one file, and a {what} is a folder. Pass the folder that holds {holds}.")
         # a file's folder is taken before links are followed: in a Hub snapshot, every file is a link
         return Checkpoint((path.parent if path.is_file() else path).resolve())
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
-        raise InputError(f"{path} does not exist. Pass a model's folder, or a Hub id such as openai-community/gpt2.")
-    return Checkpoint(_snapshot(model, revision, [*SMALL_FILES, *extra]), model)
+    location = Location.parse(model) if isinstance(model, str) else None
+    if location is None or (location.subfolder and Path(path.parts[0]).is_dir()):
+        raise InputError(f"{path} does not exist. Pass a {what}'s folder, or a Hub id such as openai-community/gpt2.")
+    if revision and location.revision not in (None, revision):
+        raise InputError(f"{model} names a revision, and --revision another. Drop one.")
+    return _from_hub(location.at(revision or location.revision), with_code)

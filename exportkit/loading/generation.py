@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import json
+import os
 from typing import Any
 
 import transformers
 from pydantic import TypeAdapter, ValidationError
 
+from exportkit.contract.options import PathLike, as_path
 from exportkit.errors import InputError, brief
+from exportkit.loading.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint, find
 from exportkit.system.files import read_json
 
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KINDS: dict[str, tuple[Any, str]] = {
     "a whole number": (
         int,
@@ -34,9 +38,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
 }
 
 
-def read_generation_config(path: Path) -> transformers.GenerationConfig:
+def _checked(data: dict[str, Any], where: object) -> transformers.GenerationConfig:
     """A value that can only mean one thing, such as "0.7" for a temperature, is converted."""
-    data = read_json(path)
     for description, (kind, names) in _KINDS.items():
         for name in names.split():
             if data.get(name) is None:
@@ -45,9 +48,62 @@ def read_generation_config(path: Path) -> transformers.GenerationConfig:
                 data[name] = TypeAdapter(kind).validate_python(data[name])
             except ValidationError as error:
                 raise InputError(
-                    f"{path} is invalid: {name} must be {description}, not {data[name]!r}. Correct it."
+                    f"{where} is invalid: {name} must be {description}, not {data[name]!r}. Correct it."
                 ) from error
     try:
         return transformers.GenerationConfig.from_dict(data)
     except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is invalid ({brief(error)}). Correct it.") from error
+        raise InputError(f"{where} is invalid ({brief(error)}). Correct it.") from error
+
+
+def _in_place_of(
+    replaced: transformers.GenerationConfig, data: dict[str, Any], where: object
+) -> transformers.GenerationConfig:
+    """As in `generate`, special tokens that the new settings leave unset stay the model's."""
+    return _checked(data | {name: getattr(replaced, name) for name in _SPECIAL_TOKENS if data.get(name) is None}, where)
+
+
+def _from_model_config(checkpoint: Checkpoint, config: transformers.PretrainedConfig) -> transformers.GenerationConfig:
+    """transformers 5 drops the sampling settings from a config that it reads, and takes them from the file."""
+    try:
+        data = json.loads(transformers.GenerationConfig.from_model_config(config).to_json_string())
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{checkpoint.name} has invalid generation settings ({brief(error)}). Correct them."
+        ) from error
+    saved, names = read_json(checkpoint.folder / CONFIG), transformers.GenerationConfig().to_dict()
+    return _checked(
+        data | {name: saved[name] for name in names if saved.get(name) is not None}, checkpoint.folder / CONFIG
+    )
+
+
+def saved_generation_config(
+    base: Checkpoint, config: transformers.PretrainedConfig, adapter: Checkpoint | None
+) -> transformers.GenerationConfig:
+    """The adapter's own, or else the model's."""
+    path = base.folder / GENERATION_CONFIG
+    settings = _checked(read_json(path), path) if path.is_file() else _from_model_config(base, config)
+    if adapter and (path := adapter.folder / GENERATION_CONFIG).is_file():
+        return _in_place_of(settings, read_json(path), path)
+    return settings
+
+
+def given_generation_config(
+    given: PathLike | transformers.GenerationConfig, replaced: transformers.GenerationConfig
+) -> transformers.GenerationConfig:
+    """From the object, a JSON file of any name, or the folder or Hub id that holds one."""
+    if isinstance(given, transformers.GenerationConfig):
+        return _in_place_of(replaced, json.loads(given.to_json_string()), "`generation_config`")
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"`generation_config` takes a path or a GenerationConfig, not {type(given).__name__}.")
+    path = as_path(given)
+    if not path.is_file() and path.suffix != ".json":
+        path = find(given).folder / GENERATION_CONFIG
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give --generation-config a JSON file, or a folder that holds one.")
+    return _in_place_of(replaced, read_json(path), path)
+
+
+def stop_tokens(settings: transformers.GenerationConfig) -> list[int]:
+    tokens = settings.eos_token_id
+    return [int(token) for token in (tokens if isinstance(tokens, list | tuple) else [tokens]) if token is not None]

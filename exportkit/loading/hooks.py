@@ -14,6 +14,7 @@ import transformers
 
 from exportkit.compat.torch import ForwardHook, Function, hooks_after, hooks_before
 from exportkit.errors import InputError
+from exportkit.loading.vocabulary import token_count
 
 Module = torch.nn.Module
 
@@ -63,18 +64,18 @@ def _told_of_originals(copy: Module, model: Module) -> Iterator[None]:
         yield
 
 
-def _logits(model: transformers.PreTrainedModel) -> torch.Tensor | None:
-    """None if the model raises. The probe says why."""
-    ids = torch.arange(3, 9)[None] % len(model.get_input_embeddings().weight)
+def sample_logits(model: transformers.PreTrainedModel, through: Module | None = None) -> torch.Tensor | None:
+    """None if the model raises: the probe says why. `through` is a wrapper to call in its place."""
+    ids = torch.arange(3, 9)[None] % (token_count(model) or 2)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(6)[None]}
     try:
         with torch.no_grad():
-            return model(**inputs, use_cache=False)["logits"].nan_to_num(0, 0, 0)
+            return (model if through is None else through)(**inputs, use_cache=False)["logits"].nan_to_num(0, 0, 0)
     except Exception:
         return None
 
 
-def _alike(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+def alike(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     if first is None or second is None:
         return first is second
     return bool((first - second).abs().max() <= 1e-4 * first.abs().max())
@@ -82,10 +83,10 @@ def _alike(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 def refuse_hooks_that_know_their_module(copy: Module, model: Module) -> None:
     """A hook that looks its module up, as in `vectors[module]`, does not find a copy of it."""
-    as_copy = _logits(copy)
+    as_copy = sample_logits(copy)
     with _told_of_originals(copy, model):
-        as_original = _logits(copy)
-    if as_original is not None and not _alike(as_copy, as_original) and _alike(as_copy, _logits(copy)):
+        as_original = sample_logits(copy)
+    if as_original is not None and not alike(as_copy, as_original) and alike(as_copy, sample_logits(copy)):
         raise InputError(
             "A hook acts differently on a copy of its module, as one does that looks the module up in a dict, and "
             "exportkit works on a copy. Keep the hook's data in an attribute of the module, or bind it to the hook."

@@ -11,19 +11,18 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 
 from exportkit.compat.torch import uncompiled
 from exportkit.compat.transformers import DTYPE_ARGUMENT, STEPS_OF_GENERATE, plain_attention, use_eager_code
 from exportkit.contract.manifest import Origin
 from exportkit.contract.options import PathLike
 from exportkit.errors import InputError, brief
-from exportkit.loading import live
-from exportkit.loading.adapter import find_adapter, refuse_adapter_task, with_adapter
-from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, find
+from exportkit.loading import live, merging
+from exportkit.loading.adapter import Adapter, find_parts, refuse_adapter_task
+from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom
 from exportkit.loading.config import auto_class, read_config
-from exportkit.loading.generation import read_generation_config
+from exportkit.loading.generation import saved_generation_config
 from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.placeholders import streamed
 from exportkit.loading.quantized import (
@@ -33,7 +32,7 @@ from exportkit.loading.quantized import (
     refuse_quantized_weights,
 )
 from exportkit.loading.stored import pickled_headers, stored_tensors
-from exportkit.loading.tokenizer import has_tokenizer
+from exportkit.loading.tokenizer import TokenizerSource, folders_at_hand, live_tokenizer, saved_tokenizer
 from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
 from exportkit.loading.weights import Skeleton
 from exportkit.system.files import plain_json
@@ -49,7 +48,7 @@ class Source(ABC):
     origin: Origin
     parameter_count: int
     notes: list[str]
-    tokenizer_folder: Path | None
+    tokenizer: TokenizerSource
     trust_remote_code: bool = False
 
     @abstractmethod
@@ -58,11 +57,21 @@ class Source(ABC):
 
     @abstractmethod
     def skeleton(self) -> Skeleton:
-        """A fresh model to trace, with any adapter merged."""
+        """A fresh model to trace, with any adapter merged that can be."""
 
     @abstractmethod
     def merged(self) -> transformers.PreTrainedModel:
         """The same, with all its weights in memory."""
+
+    def _merge(self, adapted: transformers.PreTrainedModel) -> transformers.PreTrainedModel | None:
+        """None if the adapter has to stay apart."""
+        try:
+            return merging.merged(adapted)
+        except merging.NotMerged as reason:
+            note = f"The adapter stays apart from the weights, which is slower, because {reason}."
+            if note not in self.notes:
+                self.notes.append(note)
+            return None
 
     def _describe(self, model_class: type, dtypes: set[str]) -> None:
         stored = " and ".join(sorted(dtypes))
@@ -78,19 +87,20 @@ class Source(ABC):
 
 
 class LiveSource(Source):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, trust_remote_code: bool) -> None:
+        self.trust_remote_code = trust_remote_code  # for its tokenizer
         self._model: Any = uncompiled(model)  # a transformers model, or peft's wrapper around one
         self._wrappers = [model] if model is not self._model else []
-        self._wrappers += live.wrappers_of(self._model) if live.is_adapted(self._model) else []
-        inner = live.unwrapped(self._model, merge=False)
+        self._wrappers += merging.wrappers_of(self._model) if merging.is_adapted(self._model) else []
+        inner = merging.unwrapped(self._model)
         self.name = type(inner).__name__
         if not isinstance(inner, transformers.PreTrainedModel):
             raise InputError(f"{self.name} is no transformers model. Pass one from AutoModelForCausalLM.")
         self.config = inner.config
         refuse_quantized_config(self.name, self.config.to_dict())
         refuse_quantized_modules(self.name, inner)
-        if live.is_adapted(self._model):
-            refuse_adapter_task("This", live.adapter_task(self._model))
+        if merging.is_adapted(self._model):
+            refuse_adapter_task("This", merging.task_of(self._model))
         refuse_other_task("This model", [self.name])
         if self.config.model_type in transformers.CONFIG_MAPPING:
             auto_class(self.name, self.config, False)
@@ -98,30 +108,25 @@ class LiveSource(Source):
             raise InputError(f"{self.name} has no language-model head. Load it with AutoModelForCausalLM.")
         if hooked_modules(inner):
             refuse_hooks_that_know_their_module(self.eager(), inner)
-        self.generation_config = getattr(inner, "generation_config", None) or transformers.GenerationConfig()
+        if merging.is_adapted(self._model):
+            merging.refuse_acting_wrapper(live.eager_copy(self._model))
+        # peft generates with the wrapper's settings, which are the model's unless they were set on the wrapper
+        self.generation_config = getattr(self._model, "generation_config", None) or transformers.GenerationConfig()
         self.origin = Origin()
         self.parameter_count = sum(parameter.numel() for parameter in inner.parameters())
-        self.tokenizer_folder = _folder_at_hand(inner.name_or_path)
+        self.tokenizer = live_tokenizer(inner, self.generation_config, trust_remote_code)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         self._describe(type(inner), {names[each.dtype] for each in inner.parameters() if each.dtype in names})
-        self.notes += _doubts(inner, self.tokenizer_folder)
-        if has_tokenizer(self.tokenizer_folder):
-            self.notes.append(
-                "The tokenizer is the one saved with the model's checkpoint. If you have changed it, as by adding "
-                "tokens, save yours into the export."
-            )
+        self.notes += _doubts(inner, next(iter(folders_at_hand(inner)), None))
 
     def eager(self) -> transformers.PreTrainedModel:
-        model = live.unwrapped(live.eager_copy(self._model), merge=False)
+        model = merging.unwrapped(live.eager_copy(self._model))
         carry_hooks(self._wrappers, model)
         return model
 
     def merged(self) -> transformers.PreTrainedModel:
-        """An adapter stays apart if merging it would remove or move a module that has a hook."""
-        adapted = live.eager_copy(self._model, share=not live.is_adapted(self._model))
-        hooked = hooked_modules(live.unwrapped(adapted, merge=False))
-        model = live.unwrapped(adapted, merge=True)
-        if hooked_modules(model) != hooked:
+        model = self._merge(live.eager_copy(self._model, share=not merging.is_adapted(self._model)))
+        if model is None:
             return self.eager()
         carry_hooks(self._wrappers, model)
         return model
@@ -146,19 +151,8 @@ def _doubts(model: transformers.PreTrainedModel, folder: Path | None) -> list[st
     return notes
 
 
-def _folder_at_hand(name: str) -> Path | None:
-    """The folder that a live model was loaded from, if it is on this machine."""
-    if name and Path(name).is_dir():
-        return Path(name)
-    try:
-        cached = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # no Hub id
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
-
-
 class CheckpointSource(Source):
-    def __init__(self, checkpoint: Checkpoint, adapter: Checkpoint | None, trust_remote_code: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, adapter: Adapter | None, trust_remote_code: bool) -> None:
         self._checkpoint, self._adapter, self.trust_remote_code = checkpoint, adapter, trust_remote_code
         self.name = checkpoint.name
         self.config = read_config(checkpoint, trust_remote_code)
@@ -185,17 +179,18 @@ class CheckpointSource(Source):
                 f"{self.name} has missing weights: its config describes {self.parameter_count:,} parameters, and its "
                 f"files hold {size:,} bytes. Download it again, or correct config.json."
             )
-        self.generation_config = self._generation_config()
-        self.origin = Origin(
-            checkpoint.name, checkpoint.revision, adapter.name if adapter and adapter is not checkpoint else None
-        )
-        self.tokenizer_folder = (adapter if adapter and has_tokenizer(adapter.folder) else checkpoint).folder
+        tuned = adapter.checkpoint if adapter and adapter.checkpoint is not checkpoint else None
+        self.generation_config = saved_generation_config(checkpoint, self.config, tuned)
+        self.tokenizer = saved_tokenizer(checkpoint, tuned, trust_remote_code)
+        self.origin = Origin(checkpoint.name, checkpoint.revision, *((tuned.name, tuned.revision) if tuned else ()))
         names = {"BF16": "bf16", "F16": "fp16"}
         self._describe(
             self._class, {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
         )
-        if adapter is checkpoint:
-            self.notes.append("The adapter in the model's own folder was applied, as transformers applies it.")
+        self.notes += [*checkpoint.notes, *(tuned.notes if tuned else ())]
+        if adapter:
+            self.notes += adapter.notes_on_base(checkpoint)
+            self.notes += adapter.fit(outline, self.config, self.tokenizer if tuned else None)
 
     def _refuse_other_task(self) -> None:
         classes = self.config.architectures or []
@@ -205,15 +200,6 @@ class CheckpointSource(Source):
                 f"{self.name} is a sentence-transformers model, and exporting it as a language model would drop its "
                 "pooling and its head. exportkit takes causal language models only. Pass one."
             )
-
-    def _generation_config(self) -> transformers.GenerationConfig:
-        path = self._checkpoint.folder / "generation_config.json"
-        if path.is_file():
-            return read_generation_config(path)
-        try:
-            return transformers.GenerationConfig.from_model_config(self.config)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self.name} has invalid generation settings ({brief(error)}). Correct them.") from error
 
     def _from_pretrained(
         self, folder: Path | None, state: dict[str, torch.Tensor] | None
@@ -259,13 +245,14 @@ class CheckpointSource(Source):
     def _adapted(self) -> transformers.PreTrainedModel:
         stored = None if self._loads_itself else self._stored
         model = self._load({key: tensor.load() for key, tensor in stored.items()} if stored else None)
-        return with_adapter(model, self._adapter) if self._adapter else model
+        return self._adapter.applied_to(model) if self._adapter else model
 
     def eager(self) -> transformers.PreTrainedModel:
-        return live.unwrapped(self._adapted(), merge=False)
+        return merging.unwrapped(self._adapted())
 
     def merged(self) -> transformers.PreTrainedModel:
-        return live.unwrapped(self._adapted(), merge=True)
+        model = self._merge(self._adapted())
+        return self.eager() if model is None else model
 
     def skeleton(self) -> Skeleton:
         if self._stored and not self._adapter and not self._loads_itself:
@@ -282,6 +269,5 @@ def open_source(
             raise InputError(
                 "`revision` and `adapter` apply to a Hub id or a folder. Apply them to a live model yourself."
             )
-        return LiveSource(model)
-    checkpoint = find(model, revision, ["*.py"] if trust_remote_code else [])
-    return CheckpointSource(checkpoint, find_adapter(adapter, checkpoint), trust_remote_code)
+        return LiveSource(model, trust_remote_code)
+    return CheckpointSource(*find_parts(model, revision, adapter, trust_remote_code), trust_remote_code)

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-import transformers
 
 from exportkit import progress
-from exportkit.contract.manifest import Manifest, QuantizedMatrix
-from exportkit.contract.options import CheckOptions
+from exportkit.contract.manifest import MANIFEST, Manifest, QuantizedMatrix
+from exportkit.contract.options import CheckOptions, Prompt
 from exportkit.contract.report import CPU, QUALITY, Report, ScenarioResult
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
+from exportkit.loading.chat import Encoded, encode
 from exportkit.loading.source import Source
-from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.loading.tokenizer import Tokenizer, load_tokenizer
 from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.quality import ANSWER, measure, refusal
@@ -31,7 +31,7 @@ from exportkit.parity.weights.findings import Findings
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
-from exportkit.runtime.runner import Feed, Runner, Tensor
+from exportkit.runtime.runner import Feed, Runner
 from exportkit.tasks.probe import Probe, probe
 
 if TYPE_CHECKING:
@@ -40,24 +40,24 @@ if TYPE_CHECKING:
 _MERGE_TOKENS = 8
 
 
-def _tokenizer(source: Source, path: Path) -> transformers.PreTrainedTokenizerBase | None:
-    """The model's, or else the one beside the graph."""
-    trust = source.trust_remote_code
-    return load_tokenizer(source.tokenizer_folder, trust) or load_tokenizer(
-        path if path.is_dir() else path.parent, trust
-    )
+def _tokenizer(source: Source, path: Path) -> Tokenizer | None:
+    """The one that an export ships. For another tool's graph the model's comes first."""
+    beside = partial(load_tokenizer, path if path.is_dir() else path.parent, source.trust_remote_code)
+    if (path / MANIFEST).is_file():
+        return beside() or source.tokenizer.loaded
+    return source.tokenizer.loaded or beside()
 
 
-def _tokenized(source: Source, path: Path, prompts: tuple[str, ...]) -> list[Tensor]:
+def _encoded(source: Source, path: Path, prompts: tuple[Prompt, ...]) -> list[Encoded]:
     if not prompts:
         return []
     tokenizer = _tokenizer(source, path)
     if tokenizer is None:
         raise InputError(f"--prompts needs a tokenizer, and {source.name} has none. Save one in the model's folder.")
-    token_ids = [tokenizer(prompt, return_tensors="pt")["input_ids"] for prompt in prompts]
-    if not all(ids.numel() for ids in token_ids):
+    encoded = [encode(tokenizer, prompt) for prompt in prompts]
+    if not all(each.ids.numel() for each in encoded):
         raise InputError("One of the prompts has no tokens. Remove it.")
-    return token_ids
+    return encoded
 
 
 def _require_same_shape(exported: DecoderSpec, model: DecoderSpec, name: str) -> None:
@@ -92,7 +92,7 @@ class Checker:
         self.source, self.path, self.options = source, path, options
         self.settings = for_checking(source.parameter_count, providers)
         self._fallbacks: dict[str, list[str]] = {}
-        self._prompts = _tokenized(source, path, options.prompts)
+        self._prompts = _encoded(source, path, options.prompts)
         self._probe: Probe | None = None
         self._manifest: Manifest | None = None
 
@@ -120,14 +120,20 @@ class Checker:
             _require_same_shape(self._manifest.spec, spec, self.source.name)
             spec = self._manifest.spec
         last_only = bool(self._manifest and self._manifest.options.logits == "last")
-        for number, ids in enumerate(self._prompts, 1):
+        for number, (_, ids) in enumerate(self._prompts, 1):
+            if (token := int(ids.max())) >= spec.token_count:
+                raise InputError(
+                    f"Prompt {number} has token {token}, and the embedding table has only {spec.token_count} rows. "
+                    "Remove it, or export with the model's own --tokenizer."
+                )
             if spec.limit and ids.shape[1] + ANSWER > spec.limit:
                 raise InputError(
                     f"Prompt {number} has {ids.shape[1]} tokens, too many for this model's {spec.limit}. Shorten it."
                 )
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
-        return scenarios_for(spec, self.options, self._prompts, draw, foreign=self._manifest is None)
+        token_ids = [each.ids for each in self._prompts]
+        return scenarios_for(spec, self.options, token_ids, draw, foreign=self._manifest is None)
 
     def _tolerance(self, precision: str) -> Tolerance:
         own = self.options.tolerance
@@ -194,9 +200,7 @@ class Checker:
     def _add_prompts(self, report: Report, deployed: Callable[[], Runner]) -> None:
         ran = {result.name for result in report.scenarios if result.steps}
         texts = [
-            (text, ids, ANSWER)
-            for number, (text, ids) in enumerate(zip(self.options.prompts, self._prompts, strict=True), 1)
-            if f"prompt-{number}" in ran
+            (text, ids, ANSWER) for number, (text, ids) in enumerate(self._prompts, 1) if f"prompt-{number}" in ran
         ]
         if texts:
             progress.step("Comparing predictions on the prompts")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from exportkit.contract.options import Prompt
 from exportkit.errors import InputError
 
 _FIELDS = ("prompt", "text")
+_CHAT = '{"messages": [{"role": ..., "content": ...}, ...]}'
 
 
 def _decoded(data: bytes, path: Path) -> str:
@@ -31,34 +34,58 @@ def _decoded(data: bytes, path: Path) -> str:
     return text
 
 
-def _from_json(line: str) -> str | None:
+def _as_chat(value: object) -> Prompt | None:
+    messages = value.get("messages") if isinstance(value, Mapping) else None
+    if not (isinstance(value, Mapping) and isinstance(messages, list) and messages):
+        return None
+    if not all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in messages):
+        return None
+    return {"messages": messages} | ({"tools": value["tools"]} if value.get("tools") else {})
+
+
+def _parsed(line: str) -> object:
     try:
         value = json.loads(line)
     except ValueError:
         return None
-    if isinstance(value, dict):
-        value = next((text for field in _FIELDS for key, text in value.items() if key.strip().lower() == field), None)
-    return value if isinstance(value, str) else None
+    return {key.strip().lower(): each for key, each in value.items()} if isinstance(value, dict) else value
 
 
-def read_prompts(path: Path) -> tuple[str, ...]:
+def _as_prompt(value: object) -> Prompt | None:
+    text = next((value[field] for field in _FIELDS if field in value), None) if isinstance(value, dict) else value
+    return text if isinstance(text, str) else _as_chat(value)
+
+
+def as_prompts(given: Iterable[Prompt]) -> tuple[Prompt, ...]:
+    """Those given in Python."""
+    prompts = []
+    for each in given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]:
+        if (prompt := each if isinstance(each, str) else _as_chat(each)) is None:
+            raise InputError(f"`prompts` takes strings and chats of the form {_CHAT}, not this {type(each).__name__}.")
+        prompts.append(prompt)
+    return tuple(prompts)
+
+
+def read_prompts(path: Path) -> tuple[Prompt, ...]:
     try:
         text = _decoded(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"Can't read the prompt file {path} ({error.strerror}). Check the path.") from error
     numbered = enumerate(re.split(r"\r\n|\r|\n", text), 1)
     lines = {number: line for number, raw in numbered if (line := raw.strip("\ufeff\x1a").strip())}
-    first = next(iter(lines.values()), "")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or (
-        first.startswith("{") and _from_json(first) is not None
-    ):
+    first = _parsed(next(iter(lines.values()), ""))
+    looks_like_json = isinstance(first, dict) and ("messages" in first or _as_prompt(first) is not None)
+    found: list[Prompt] = list(lines.values())
+    if looks_like_json or path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        found = []
         for number, line in lines.items():
-            if (prompt := _from_json(line)) is None:
+            if (prompt := _as_prompt(_parsed(line))) is None:
                 raise InputError(
-                    f'{path}, line {number}, must be a JSON string, or an object with a "prompt" or "text" string.'
+                    f'{path}, line {number}, must be a JSON string, an object with a "prompt" or "text" string, '
+                    f"or {_CHAT}."
                 )
-            lines[number] = prompt
-    prompts = tuple(line for line in lines.values() if line.strip())
+            found.append(prompt)
+    prompts = tuple(prompt for prompt in found if not isinstance(prompt, str) or prompt.strip())
     if not prompts:
         raise InputError(f"{path} holds no prompts. Put one on each line.")
     return prompts

@@ -9,6 +9,7 @@ from pathlib import Path
 from exportkit import progress
 from exportkit.contract.manifest import Digest, Manifest, OtherVariant
 from exportkit.contract.options import GraphOptions
+from exportkit.loading.tokenizer import digests
 from exportkit.pipeline.products import Job, Probed, Traced
 from exportkit.pipeline.stages import TRACED, run_stages
 from exportkit.system.resources import require_disk
@@ -16,6 +17,7 @@ from exportkit.writing.browser import write_for_browsers
 from exportkit.writing.configs import write_configs
 from exportkit.writing.genai.config import write_genai_config
 from exportkit.writing.tokenizer import write_tokenizer
+from exportkit.writing.tokenizer_notes import tokenizer_notes
 
 _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
 _OTHER_FILES = 2**20
@@ -59,6 +61,8 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
     manifest.other_notes = write_genai_config(source, manifest, folder)
     if options.runs_on.for_browsers:
         write_for_browsers(manifest, folder)
+    manifest.other_notes += tokenizer_notes(source, manifest.spec, folder)
+    manifest.tokenizer_files = {} if source.tokenizer.is_kept else digests(folder)
     manifest.other_files = [name for name in _files(folder) if name not in manifest.files]
     manifest.write(folder)
     return manifest

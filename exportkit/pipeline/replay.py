@@ -24,13 +24,20 @@ def _call(function: str, *arguments: str, options: Mapping[str, object]) -> str:
 
 
 def add_replays(
-    report: Report, model: str | None, options: Mapping[str, object], unpublished: GraphOptions | None = None
+    report: Report,
+    model: str | None,
+    options: Mapping[str, object],
+    unpublished: GraphOptions | None = None,
+    shipped: Mapping[str, str] | None = None,
 ) -> None:
-    """`model` is None for a live one. An export that was not published has to be made again first, unchecked."""
+    """`model` is None for a live one. An export that was not published has to be made again first, unchecked.
+
+    `shipped` has the paths that it was given for its tokenizer and settings.
+    """
     folder = f"{report.graph}-unchecked" if unpublished else report.graph
     before = ""
     if unpublished:
-        changed = unpublished.arguments
+        changed = {**unpublished.arguments, **(shipped or {})}
         if model is None:
             before = _call("export", "model", repr(folder), "check=False", options=changed | {"force": True}) + "; "
         else:

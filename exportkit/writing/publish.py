@@ -15,6 +15,7 @@ from pathlib import Path
 import filelock
 
 from exportkit.contract.manifest import MANIFEST, Manifest
+from exportkit.contract.tokenizer_files import tokenizer_files
 from exportkit.errors import InputError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -38,7 +39,7 @@ def _contents(folder: Path) -> Iterator[Path]:
 
 
 def require_replaceable(destination: Path, force: bool) -> None:
-    """Refuse a destination whose replacement would lose anything that exportkit did not write."""
+    """Refuse a destination whose replacement would lose anything that exportkit did not write, but for a tokenizer."""
     if Path.cwd().is_relative_to(destination):
         raise InputError(f"{destination} is the working directory, or holds it. Choose a new folder inside it.")
     if not destination.exists():
@@ -59,6 +60,7 @@ def require_replaceable(destination: Path, force: bool) -> None:
         raise InputError(
             f"Can't tell which files in {destination} are exportkit's. Remove the folder yourself."
         ) from error
+    written |= set(tokenizer_files(destination))  # the user's is carried over, unless they name another
     written |= {parent.as_posix() for name in written for parent in Path(name).parents}
     present = (path.relative_to(destination).as_posix() for path in _contents(destination))
     if foreign := sorted(set(present) - written):

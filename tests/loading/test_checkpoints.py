@@ -279,7 +279,7 @@ def test_weights_that_the_config_leaves_out_are_named(checkpoint, tmp_path, out)
 
 def test_a_live_model_says_whose_tokenizer_it_ships(checkpoint, out):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
-    assert "save yours into the export" in exportkit.export(model, out, check=False).notes[-1]
+    assert "pass yours as `tokenizer=`" in exportkit.export(model, out, check=False).notes[-1]
 
 
 def test_a_disabled_adapter_stays_out(out):

@@ -8,11 +8,15 @@ from xml.etree import ElementTree
 
 import pytest
 from faults import FAULTS, faulty_graph
-from helpers import run_python
+from helpers import copy_of, run_python, save_checkpoint, tiny_tokenizer
 from markdown_it import MarkdownIt
+from tokenizers.processors import TemplateProcessing
+from tuned import TEMPLATES, lora, small, with_tokens
 
+import exportkit
 from exportkit import InputError
 from exportkit.contract.report import Divergence, Quality, Report, ScenarioResult, StepErrors
+from exportkit.loading.chat import encode
 from exportkit.parity.prompts import read_prompts
 from exportkit.parity.render.junit import junit
 from exportkit.parity.render.markdown import markdown
@@ -112,6 +116,45 @@ def test_a_bad_prompt_file_names_the_line(content, message, tmp_path):
         read_prompts(tmp_path / "prompts.txt")
 
 
+QUESTION, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
+
+
+def test_chats_are_read_among_texts(tmp_path):
+    chats = [{"messages": [QUESTION]}, {"messages": [QUESTION, REPLY], "tools": [{"name": "f"}]}]
+    (tmp_path / "prompts").write_text("\n".join(map(json.dumps, [chats[0] | {"id": 7}, "plain", chats[1]])))
+    assert read_prompts(tmp_path / "prompts") == (chats[0], "plain", chats[1])
+    for messages in ([], "Hi", ["Hi"], [{"content": "Hi"}]):
+        (tmp_path / "prompts").write_text(json.dumps({"messages": messages}))
+        with pytest.raises(InputError, match=r'line 1, must be .*"messages"'):
+            read_prompts(tmp_path / "prompts")
+
+
+def test_a_chat_goes_through_its_template_and_gets_one_bos():
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.chat_template = {name: "{{ bos_token }}" + template for name, template in TEMPLATES.items()}
+    expected = {
+        "<s>Hi": "Hi",
+        "<s>[Hi]>": {"messages": [QUESTION]},
+        "<s>[Hi][Yo]": {"messages": [QUESTION, REPLY]},
+        "<s>1 tools [Hi]>": {"messages": [QUESTION], "tools": [{"name": "f"}]},
+    }
+    assert [tokenizer.decode(encode(tokenizer, prompt).ids[0]) for prompt in expected.values()] == list(expected)
+    for template, message in ((None, "has no chat template"), ("{{ raise_exception('no') }}", "template fails")):
+        tokenizer.chat_template = template
+        with pytest.raises(InputError, match=message):
+            encode(tokenizer, {"messages": [QUESTION]})
+
+
+def test_prompts_use_the_tokenizer_that_the_folder_ships(folder, tmp_path):
+    (tokenizer := with_tokens(130)).chat_template = "shipped " + TEMPLATES["default"]
+    tokenizer.save_pretrained(copy := copy_of(folder, tmp_path))
+    report = exportkit.check(copy, prompts=[{"messages": [QUESTION]}], scenarios="prompt-1")
+    assert (report.passed, report.prompts[0].text) == (True, "shipped [Hi]>")
+    with pytest.raises(InputError, match="has token 129, and the embedding table has only 128 rows"):
+        exportkit.check(copy, prompts=["<new129>"])
+
+
 def test_assert_parity(folder, checkpoint, tmp_path):
     assert assert_parity(folder, scenarios="empty-past").passed
     with pytest.raises(AssertionError, match=r"layer 1, present\.1\.key"):
@@ -125,6 +168,15 @@ def test_the_plugin_gives_one_test_for_each_scenario(folder, checkpoint, tmp_pat
     done = run_python("-m", "pytest", *options, cwd=tmp_path)
     assert "3 failed, 8 passed, 3 skipped" in done.stdout
     assert "::left-pad-row0" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_plugin_takes_an_adapter(tmp_path, out):
+    base = save_checkpoint(small(), tmp_path / "base")
+    (adapted := lora(small())).save_pretrained(tmp_path / "adapter")
+    exportkit.export(adapted, out, check=False)
+    options = [f"--parity={out}", f"--parity-model={base}", f"--parity-adapter={tmp_path / 'adapter'}"]
+    assert "14 passed" in run_python("-m", "pytest", *options, cwd=tmp_path).stdout
 
 
 def test_the_plugin_costs_other_projects_nothing(tmp_path):

@@ -5,23 +5,20 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx_ir as ir
-import transformers
 
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import DECODER
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.loading.source import Source
-from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.loading.tokenizer import Tokenizer
 from exportkit.writing.configs import write_json
 from exportkit.writing.genai.graph import batch_note, describe_graph, why_it_cannot_run
 from exportkit.writing.genai.search import Settings, describe_search
 from exportkit.writing.genai.tokenizer import adapt_tokenizer
-
-Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 
 
 def _padding(spec: DecoderSpec, stated: int | None, stops: list[int], tokenizer: Tokenizer | None) -> int:
@@ -65,8 +62,8 @@ def write_genai_config(source: Source, manifest: Manifest, folder: Path) -> list
     if reason := why_it_cannot_run(manifest, graph):
         return [f"There is no config for onnxruntime-genai: {reason}."]
     notes, tokenizer = [], None
-    with suppress(InputError):  # the check, and whoever loads the folder, report a broken one
-        tokenizer = load_tokenizer(source.tokenizer_folder, source.trust_remote_code)
+    with suppress(InputError):  # a broken one has a note of its own
+        tokenizer = source.tokenizer.loaded
     if tokenizer is not None and (flaws := adapt_tokenizer(tokenizer, folder)):
         notes.append(f"Give onnxruntime-genai token ids, and don't use its own tokenizer: {'; '.join(flaws)}.")
     search, context = describe_search(source.generation_config.to_diff_dict(), manifest, notes)

@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
+from exportkit.contract.tokenizer_files import SETTINGS, VOCABULARY
 from exportkit.system.files import read_json
 from exportkit.writing.configs import write_json
-from exportkit.writing.tokenizer import SETTINGS, VOCABULARY
 
 _OWN_SETTINGS = "tokenizer_module.json"  # genai lays it over SETTINGS, and nobody else reads it
 _OWN_VOCABULARY = "genai_tokenizer.json"
