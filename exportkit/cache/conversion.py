@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import cache_utils
 
-from exportkit.cache.walk import State, leaves, state_of, with_history
+from exportkit.cache.walk import State, in_graph_order, leaves, state_of, with_history
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, COUNTERS, IS_V5
 from exportkit.contract.state import (
     COMPRESSED,
@@ -74,6 +74,9 @@ def read_cache(given: object, slots: tuple[Slot, ...]) -> Contents:
             )
         return Contents({})
     state = state_of(given)
+    if not isinstance(given, cache_utils.DynamicCache):  # which has one order for every model
+        reordered = (slot for slot in slots if slot.order and slot.key in state)
+        state |= {s.key: in_graph_order(state[s.key], s) for s in reordered if state[s.key].ndim == len(s.shape) + 1}
     length = _length(given, state, slots)
     layers = dict(enumerate(getattr(given, "layers", ())))
     if not (tensors or state) or (layers and not length):

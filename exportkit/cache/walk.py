@@ -74,6 +74,16 @@ def state_of(cache: object) -> State:
     return {state_key(*slot_of(path)): leaf for path, leaf in leaves(cache) if is_state(leaf)}
 
 
+def in_graph_order(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
+    """A state as the model keeps it, with its axes as a graph has them."""
+    return tensor if slot.order is None else tensor.permute(slot.order)
+
+
+def in_model_order(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
+    order = slot.order
+    return tensor if order is None else tensor.permute([order.index(axis) for axis in range(len(order))])
+
+
 def with_history(tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
     """Put zeros where a sliding layer has forgotten its oldest entries. The window masks them."""
     missing = length - tensor.shape[axis]
@@ -99,6 +109,13 @@ class CacheTemplate:
 
         return CacheTemplate(rebuilt(self.template, widen), self.slots)
 
+    def read(self, cache: object) -> State:
+        """The states of such a cache, with their axes as a graph has them."""
+        slots = {slot.key: slot for slot in self.slots.values()}
+        return {
+            key: in_graph_order(each, slots[key]) if key in slots else each for key, each in state_of(cache).items()
+        }
+
     def fill(self, state: State, length: int, *, forget: bool = False) -> transformers.Cache:
         """A cache that holds `state` after `length` tokens. With `forget`, sliding layers keep only their window."""
         windows = {path[:-1]: leaf for path, leaf in leaves(self.template) if path[-1] == "sliding_window" and leaf}
@@ -109,7 +126,7 @@ class CacheTemplate:
                 return counter(leaf, length) if path[-1] in COUNTERS else leaf
             tensor = state[slot.key]
             if forget and slot.role.is_attention and path[:-1] in windows:
-                return tensor[:, :, 1 - windows[path[:-1]] :]
-            return tensor
+                tensor = tensor[:, :, 1 - windows[path[:-1]] :]
+            return in_model_order(tensor, slot)
 
         return rebuilt(self.template, change)

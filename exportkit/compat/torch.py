@@ -69,6 +69,11 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return {**module._parameters, **module._buffers}
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own table of them, not a copy."""
+    return module._buffers
+
+
 def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
     """The names of a module's own buffers that no checkpoint holds."""
     return module._non_persistent_buffers_set

@@ -72,6 +72,16 @@ def torchscript_nodes(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...])
     yield from graph.nodes()
 
 
+def assert_value(condition: torch.Tensor, message: str) -> None:
+    """An assertion on data that a trace keeps."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
+def unscripted(function: object) -> object:
+    """The Python function that `torch.jit.script` compiled, or None."""
+    return getattr(function, "_torchdynamo_inline", None)
+
+
 def first_expression(size: Symbolic) -> sympy.Basic:
     """A size as it was made, before the tracer replaced its symbols by others that it found equal."""
     return size.node._expr

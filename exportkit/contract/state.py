@@ -178,6 +178,7 @@ class Slot:
     dtype: str = "float32"
     alias: str | None = None  # in a graph for transformers.js: `conv.3` stands for past_conv.3 and present_conv.3
     group: int = 1  # tokens for each entry of the axis that follows the sequence
+    order: tuple[int, ...] | None = None  # where the model's own cache has each of these axes, if in another order
 
     @cached_property
     def layout(self) -> Layout:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import transformers
 from transformers.models.auto import modeling_auto
 
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
+from exportkit.loading.custom import as_in_transformers_4, why_it_fails
 from exportkit.loading.quantized import refuse_quantized_config
 from exportkit.system.files import plain_json, read_json
 
@@ -56,10 +58,15 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers
             )
         if not trust_remote_code:
             raise InputError(f"{checkpoint.name} has its own model code. Read it, then pass --trust-remote-code.")
+    has_code = trust_remote_code and "auto_map" in data
     try:
         with plain_json(checkpoint.folder) as folder:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            load = partial(transformers.AutoConfig.from_pretrained, folder, trust_remote_code=trust_remote_code)
+            config = as_in_transformers_4(load) if has_code else load()
     except Exception as error:
+        if has_code:
+            problem = why_it_fails(error, data.get("transformers_version"))
+            raise InputError(f"The code of {checkpoint.name} can't read its config: {problem}") from error
         raise InputError(f"{path} is no valid {model_type} config ({brief(error)}). Correct it.") from error
     config.name_or_path = checkpoint.folder  # where its custom code is
     return config

@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves
 from exportkit.errors import InputError
-from exportkit.loading.computed import attributes, tensors_in
+from exportkit.loading.computed import attributes, is_in_place, tensors_in
+from exportkit.loading.custom import libraries_for
 from exportkit.loading.stored import StoredTensor, row_chunks
 from exportkit.loading.weights import Skeleton
 
@@ -74,8 +75,7 @@ class _Watch(TorchFunctionMode):
             if first and second:
                 return _equal(first, second)
         if self.may_read:
-            in_place = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
-            self.misused |= in_place or "out" in kwargs
+            self.misused |= is_in_place(func) or "out" in kwargs
             return func(*args, **kwargs)
         self.misused |= name not in _HARMLESS
         result = func(*args, **kwargs)
@@ -109,7 +109,7 @@ def _runs_unchanged(model: torch.nn.Module) -> bool:
     optional = {"attention_mask": ids, "position_ids": ids.cumsum(1) - 1, "use_cache": False}
     accepted = inspect.signature(model.forward).parameters
     try:
-        with torch.no_grad():
+        with libraries_for(model), torch.no_grad():
             model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})
     except Exception:  # nothing is established; if the whole model fails too, probing it says why
         return False

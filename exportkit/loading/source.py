@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from exportkit.errors import InputError, brief
 from exportkit.loading import live, merging
 from exportkit.loading.adapter import Adapter, find_parts, refuse_adapter_task
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
-from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom
+from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom, without_weights
 from exportkit.loading.config import auto_class, read_config
+from exportkit.loading.custom import as_if_unused, has_model_code, import_model_code, why_it_fails
 from exportkit.loading.generation import saved_generation_config
 from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.placeholders import streamed
@@ -35,6 +36,7 @@ from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.tokenizer import TokenizerSource, folders_at_hand, live_tokenizer, saved_tokenizer
 from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
 from exportkit.loading.weights import Skeleton
+from exportkit.patching.engine import for_loading
 from exportkit.system.files import plain_json
 
 ModelLike = PathLike | torch.nn.Module
@@ -127,8 +129,10 @@ class LiveSource(Source):
     def merged(self) -> transformers.PreTrainedModel:
         model = self._merge(live.eager_copy(self._model, share=not merging.is_adapted(self._model)))
         if model is None:
-            return self.eager()
-        carry_hooks(self._wrappers, model)
+            model = self.eager()
+        else:
+            carry_hooks(self._wrappers, model)
+        as_if_unused(model)
         return model
 
     def skeleton(self) -> Skeleton:
@@ -160,15 +164,7 @@ class CheckpointSource(Source):
         self._refuse_other_task()
         files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None))
         self._stored = stored_tensors(files) if files[0].suffix == ".safetensors" else None
-        try:
-            with _LOADING, torch.device("meta"):
-                outline = builder.from_config(
-                    copy.deepcopy(self.config), trust_remote_code=trust_remote_code, attn_implementation="eager"
-                )
-        except Exception as error:
-            raise InputError(
-                f"{self.name} can't be built from its config.json ({brief(error)}). Correct it."
-            ) from error
+        outline = self._outline(builder)
         self._class, self._model_config = type(outline), outline.config
         refuse_quantized_weights(self.name, self._stored or pickled_headers(files), outline)
         # a from_pretrained of the model's own may read more from the folder than its tensors
@@ -192,6 +188,29 @@ class CheckpointSource(Source):
             self.notes += adapter.notes_on_base(checkpoint)
             self.notes += adapter.fit(outline, self.config, self.tokenizer if tuned else None)
 
+    def _outline(self, builder: type[transformers.AutoModel]) -> transformers.PreTrainedModel:
+        """The model without its weights."""
+        config, has_code = copy.deepcopy(self.config), self.trust_remote_code and has_model_code(self.config, builder)
+
+        def build() -> transformers.PreTrainedModel:
+            options = {"trust_remote_code": self.trust_remote_code, "attn_implementation": "eager"}
+            return builder.from_config(copy.deepcopy(config), **options)
+
+        try:
+            if not has_code:
+                with _LOADING, torch.device("meta"):
+                    return build()
+            import_model_code(config, builder, self._checkpoint.folder)
+            with for_loading(), _LOADING:
+                return without_weights(build)
+        except Exception as error:
+            if has_code:
+                problem = why_it_fails(error, getattr(self.config, "transformers_version", None))
+                raise InputError(f"The code of {self.name} can't be built: {problem}") from error
+            raise InputError(
+                f"{self.name} can't be built from its config.json ({brief(error)}). Correct it."
+            ) from error
+
     def _refuse_other_task(self) -> None:
         classes = self.config.architectures or []
         refuse_other_task(self.name, classes)
@@ -204,8 +223,11 @@ class CheckpointSource(Source):
     def _from_pretrained(
         self, folder: Path | None, state: dict[str, torch.Tensor] | None
     ) -> tuple[transformers.PreTrainedModel, dict[str, list[str]]]:
+        is_own = is_custom(self._class)
         try:
-            with _LOADING, computing_tensors(self._class):
+            with ExitStack() as stack:
+                for context in (for_loading(), _LOADING, computing_tensors(self._class)) if is_own else (_LOADING,):
+                    stack.enter_context(context)
                 return self._class.from_pretrained(
                     folder,
                     config=copy.deepcopy(self._model_config),
@@ -219,8 +241,12 @@ class CheckpointSource(Source):
         except MemoryError:
             raise
         except Exception as error:
-            way_out = "Correct its code, or its weights" if is_custom(self._class) else "Download them again"
-            raise InputError(f"The weights of {self.name} can't be loaded ({brief(error)}). {way_out}.") from error
+            if is_own:
+                problem = why_it_fails(error, getattr(self.config, "transformers_version", None))
+                raise InputError(f"The weights of {self.name} can't be loaded into its code: {problem}") from error
+            raise InputError(
+                f"The weights of {self.name} can't be loaded ({brief(error)}). Download them again."
+            ) from error
 
     def _load(self, state: dict[str, torch.Tensor] | None) -> transformers.PreTrainedModel:
         if state is None:  # transformers would apply an adapter that it finds there, before we do

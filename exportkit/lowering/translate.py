@@ -37,6 +37,7 @@ Node = torch.fx.Node
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _ASSERTIONS = ("_assert", "sym_constrain_range")
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat)
+_PERMUTE = torch.ops.aten.permute.default
 _PREFIX = "model."  # of FlatDecoder's parameters
 
 
@@ -47,9 +48,11 @@ class _Translator:
         self.inputs, self.outputs = trace.inputs, trace.outputs
         self.graph = Graph.empty(trace.spec, options)
         self.graph.splits_if_causal = trace.parts is Parts.IF_CAUSAL
+        self.graph.facts.notes += trace.notes
         self.g: Emitter = self.graph.g
         self.assertions = Assertions(self.g)
         self.initializers: dict[Weight, Value] = {}
+        self.offsets: set[sympy.Symbol] = set()  # of views into memory, which a graph does not have
         self.results: dict[str, Value] = {}  # by the name of an output
         described = trace.program.graph_signature.input_specs
         self.tensor_names = {spec.arg.name: spec.target for spec in described if spec.target}  # by placeholder
@@ -69,13 +72,14 @@ class _Translator:
         graph.prune()
         return graph
 
-    def _assert(self, name: str, condition: Value | sympy.Basic | bool) -> None:
+    def _assert(self, name: str, condition: Value | sympy.Basic | bool, *message: object) -> None:
         """What the program checks of its data while it runs. Conditions on a call's sizes are among the guards."""
         if name.startswith("_assert_async"):
             assert isinstance(condition, Value)
-            self.assertions.on_value(condition, "its own assertion to hold")
+            self.assertions.on_value(condition, str(message[0]) if message else "its own assertion to hold")
         elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= {B, S, T}:
-            self.assertions.on_sizes(as_expression(condition), str(condition))
+            if not condition.free_symbols & self.offsets:
+                self.assertions.on_sizes(as_expression(condition), str(condition))
 
     def _weight_of(self, placeholder: Node) -> Weight | None:
         """None for a node that is no weight, such as a constant that the tracer found."""
@@ -111,11 +115,13 @@ class _Translator:
         traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
         args: Any = map_arg(node.args, env.__getitem__)
         if name.startswith(_ASSERTIONS):
-            return self._assert(name, args[0])
+            return self._assert(name, *args)
         if node.target is operator.getitem:
             return args[0][args[1]]
         if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             size = self.sizes.of(traced)
+            if isinstance(size, sympy.Symbol) and name.startswith("sym_storage_offset"):
+                self.offsets.add(size)
             if isinstance(size, sympy.Basic) and name.startswith(("item", "_local_scalar")):
                 symbol = size.lhs if isinstance(size, sympy.Eq) and size.rhs == 1 else size  # a boolean is `u0 == 1`
                 if isinstance(symbol, sympy.Symbol):
@@ -168,11 +174,14 @@ class _Translator:
             past = self.inputs[slot.past]
             copies = [user for user in past.users if user.target is torch.ops.aten.clone.default]
             env |= dict.fromkeys([past, *copies], self.graph.inputs[own.past])
+            if slot.order:  # its axes are put in the model's order before any layer runs
+                self._walk([user for each in (past, *copies) for user in each.users if user.target is _PERMUTE], env)
         # A size that depends on data, such as the count of `nonzero`, is another in each layer.
         counts = self._data_sizes(nodes[start:end]) - self._data_sizes(nodes[:start])
         self.sizes.renamed = {count: sympy.Symbol(f"{count} of {name}", **count.assumptions0) for count in counts}
         self._walk(nodes[start + 1 : end + 1], env)
         self.sizes.renamed = {}
+        self._walk([self.outputs[slot.present] for slot in own_slots if slot.order], env)
         self.results |= {own.present: env[self.outputs[slot.present]] for slot, own in own_slots.items()}
         return env[nodes[end]]
 

@@ -160,11 +160,6 @@ class Checker:
         subject = replace(subject, open=partial(self._placed, subject.open))
         report.scenarios = run_scenarios(reference, subject, self.scenarios)
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
-        if self._probed.cache_failure:
-            report.notes.append(
-                f"The unpatched model can't use a cache ({self._probed.cache_failure}), so the reference is its pass "
-                "without one, and only logits are compared."
-            )
         if tie:
             self._add_weights(report, tie)
         with _measuring(report):

@@ -11,12 +11,10 @@ from dataclasses import replace
 import torch
 import transformers
 
-from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.spec import ROPE_SWITCH
 from exportkit.contract.state import role_of
 from exportkit.loading.live import eager_copy
-from exportkit.patching.engine import unpatched
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 from exportkit.tasks.probe import Probe, call, decoder_layers
 
@@ -24,10 +22,7 @@ _LAST_BITS = 2**-21  # the rounding of a sum of some hundred fp32 products
 
 
 class EagerRunner:
-    """Its activations are the outputs of the model's layers.
-
-    Where the unpatched model can't use a cache, it runs the whole history again at each step, and has no state.
-    """
+    """Its activations are the outputs of the model's layers."""
 
     last_only = False
 
@@ -38,7 +33,7 @@ class EagerRunner:
 
     def restart(self) -> None:
         """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
-        if ROPE_SWITCH in self.probed.spec.thresholds:
+        if ROPE_SWITCH in self.probed.spec.thresholds or self.probed.has_tables:
             self._model = eager_copy(self._pristine)
 
     def close(self) -> None:
@@ -79,8 +74,6 @@ class EagerRunner:
         return self._forward(feed, None, use_cache=False)[0]["logits"]
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
-        if self.probed.cache_failure:
-            return self._replay(feed, past)
         cache = past and past.native
         if past is not None and past.native is None:
             state = {
@@ -90,22 +83,11 @@ class EagerRunner:
             cache = self.probed.cache.fill(state, feed.past, forget=True)
         output, activations = self._forward(feed, cache, use_cache=True)
         cache = returned_cache(output)
-        state = {key: each.clone() if _is_overwritten(key) else each for key, each in state_of(cache).items()}
+        held = self.probed.cache.read(cache)
+        state = {key: each.clone() if _is_overwritten(key) else each for key, each in held.items()}
+        if any(slot.order and slot.order[0] for slot in self.probed.spec.slots):
+            cache = None  # its rows lie on another axis than a reordering takes them for, so it is filled anew
         return Output(output["logits"], Memory(state, cache), _last_hidden(output), activations)
-
-    def _replay(self, feed: Feed, past: Memory | None) -> Output:
-        seen = [feed.tokens, feed.positions]
-        if past is not None:
-            seen = [torch.cat(pair, dim=1) for pair in zip(past.native, seen, strict=True)]
-        output, activations = self._forward(Feed(seen[0], feed.mask, seen[1]), None, use_cache=False)
-        hidden = _last_hidden(output)
-        new = slice(feed.past, None)
-        return Output(
-            output["logits"][:, new],
-            Memory({}, seen),
-            None if hidden is None else hidden[:, new],
-            [each[:, new] for each in activations],
-        )
 
     def _forward(
         self, feed: Feed, cache: transformers.Cache | None, use_cache: bool
@@ -117,7 +99,7 @@ class EagerRunner:
 
         mask = self.probed.model_mask(feed.mask, feed.tokens.shape[1])
         inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
-        with unpatched(), torch.no_grad(), ExitStack() as hooks:
+        with self.probed.libraries(), torch.no_grad(), ExitStack() as hooks:
             for name in self._layers:
                 hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep))
             output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)

@@ -10,7 +10,6 @@ from exportkit.system.resources import available_memory, size_text
 
 QUICK_REACH = 512  # the longest prefill of a check without --thorough
 _ALWAYS_NEAR = 2**14  # a model with few stated positions is often run past them, so thresholds up to here count
-_CHEAP_PREFILL = 2e9  # multiplications
 _FLOAT = 4
 _TILED_CACHES = 3  # held at once: a step's past, its present, and the buffer's headroom
 _REAL_CACHES = 10  # the reference's after each step, and those that the sides swap
@@ -41,12 +40,6 @@ def out_of_reach(spec: DecoderSpec, batch: int, length: int, tiled: bool) -> str
             f"and {size_text(available)} is available"
         )
     return ""
-
-
-def is_cheap(spec: DecoderSpec, batch: int, length: int) -> bool:
-    """Whether the model is so small that a real prefill of this length takes about a second."""
-    width = spec.embedding_size
-    return batch * length * _layers(spec) * width * (12 * width + 2 * length) <= _CHEAP_PREFILL
 
 
 def longest(spec: DecoderSpec, batch: int, new: int, most: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from exportkit.contract.options import CheckOptions
 from exportkit.contract.spec import COMPRESSION, SCAN_CHUNK, DecoderSpec
 from exportkit.errors import InputError
-from exportkit.parity.reach import QUICK_REACH, is_cheap, longest, out_of_reach
+from exportkit.parity.reach import QUICK_REACH, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
 
 _FAR = 2048  # tokens, which every model is taken to
@@ -192,17 +192,6 @@ def scenarios_for(
         steps = tuple(_from_prompt(ids))
         scenarios.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))
     return _chosen(scenarios, options)
-
-
-def without_tiling(scenario: Scenario, spec: DecoderSpec) -> Scenario:
-    """For a reference that can't use a cache: the real prefill, where that is cheap."""
-    if scenario.tiled is None or scenario.why_not_run:
-        return scenario
-    batch, length = scenario.tiled.feed.mask.shape
-    if is_cheap(spec, batch, length) and not _refusal(spec, [scenario.tiled.feed]):
-        return Scenario(scenario.name, (scenario.tiled, *scenario.steps))
-    real = scenario.name.removesuffix("-tiled")
-    return Scenario(scenario.name, (), f"eager has no cache to tile; --thorough runs {real} with a real prefill")
 
 
 def _chosen(scenarios: list[Scenario], options: CheckOptions) -> list[Scenario]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from exportkit.cache.walk import State
+from exportkit.cache.walk import State, in_model_order
 from exportkit.contract.guards import ASSERTION
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.spec import DecoderSpec
@@ -25,10 +25,11 @@ class _TightCache(ExportedCache):
 
 def _holding(state: State, length: int, spec: DecoderSpec) -> ExportedCache:
     """Converted from a plain list of layers, as a caller's cache would be."""
-    layers = [
-        {"cumulative_length": length} | {slot.name: state[slot.key] for slot in spec.slots if slot.layer == layer}
-        for layer in range(max(slot.layer for slot in spec.slots) + 1)
+    layers: list[dict[str, object]] = [
+        {"cumulative_length": length} for _ in range(max(slot.layer for slot in spec.slots) + 1)
     ]
+    for slot in spec.slots:
+        layers[slot.layer][slot.name] = in_model_order(state[slot.key], slot)
     return ExportedCache.converted(layers, spec, None)
 
 

@@ -17,7 +17,7 @@ from exportkit.parity.compare import Tolerance, at, difference, differences, wat
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.fixed_mask import take_with_fixed_mask, takes_fixed_mask
 from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
-from exportkit.parity.scenarios import Scenario, without_tiling
+from exportkit.parity.scenarios import Scenario
 from exportkit.parity.shipped import is_refused, play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
 from exportkit.runtime.flat import FlatRunner
@@ -55,9 +55,8 @@ class _Case:
 
     @property
     def _swaps(self) -> list[int]:
-        """The steps before which the sides swap caches: each append, and the last. None if eager has no cache,
-        or if they start from the same one."""
-        steps = self.scenario.steps if self.reference.outputs[0].memory.state and not self.scenario.tiled else ()
+        """The steps before which the sides swap caches: each append, and the last. None if they start from one."""
+        steps = () if self.scenario.tiled else self.scenario.steps
         return [
             index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
         ]
@@ -191,11 +190,8 @@ def _played(
     progress.step("Running the eager model")
     eager = open_eager()
     spec = eager.probed.spec
-    scenarios = [
-        without_tiling(each, spec) if eager.probed.cache_failure else each for each in make_scenarios(spec, draw)
-    ]
     cases = []
-    for scenario in scenarios:
+    for scenario in make_scenarios(spec, draw):
         with _stopping(scenario):
             cases.append(_Case(scenario, record(eager, scenario), spec, subject.tolerance))
     live = [case for case in cases if not (case.reference.why_not_run or case.reference.fault)]

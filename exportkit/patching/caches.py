@@ -16,11 +16,9 @@ from exportkit.compat.transformers import (
     CACHE_HAS_LAYERS,
     CACHE_HAS_LINEAR_LAYERS,
     CACHE_IS_MODULE,
-    CACHE_LACKS_LEGACY_METHODS,
-    IS_V5,
     count_tokens,
 )
-from exportkit.patching.patch import Edit, Patch, Register, Replace, to
+from exportkit.patching.patch import Patch, Register, Replace, to
 
 _UTILS = "transformers.cache_utils"
 
@@ -110,12 +108,6 @@ def _update_recurrent_state(original: Function) -> Function:
     return update
 
 
-def _legacy_methods() -> tuple[Edit, ...]:
-    names = ["get_usable_length", "seen_tokens", "key_cache", "value_cache"]
-    names += ["from_legacy_cache", "to_legacy_cache", "__getitem__"] if IS_V5 else []
-    return tuple(Replace(f"{_UTILS}:DynamicCache.{name}", to(vars(TraceableCache)[name]), new=True) for name in names)
-
-
 PATCHES = (
     Patch(
         "module-free-cache",
@@ -158,12 +150,5 @@ PATCHES = (
         ),
         applies=CACHE_HAS_LINEAR_LAYERS,
         otherwise="DynamicCache has no recurrent layers in this transformers",
-    ),
-    Patch(
-        "legacy-cache-methods",
-        "Custom code calls from_legacy_cache, get_usable_length and others that transformers has removed.",
-        _legacy_methods(),
-        applies=CACHE_LACKS_LEGACY_METHODS,
-        otherwise="this transformers still has them",
     ),
 )

@@ -1,5 +1,14 @@
 """Every patch, in the order of application."""
 
-from exportkit.patching import caches, experts, masks, recurrent, rope, sparse
+from exportkit.patching import caches, experts, legacy, masks, recurrent, rope, scripts, sparse
 
-PATCHES = (*caches.PATCHES, *masks.PATCHES, *rope.PATCHES, *experts.PATCHES, *recurrent.PATCHES, *sparse.PATCHES)
+PATCHES = (
+    *caches.PATCHES,
+    *legacy.RUNNING,
+    *masks.PATCHES,
+    *rope.PATCHES,
+    *experts.PATCHES,
+    *recurrent.PATCHES,
+    *sparse.PATCHES,
+    *scripts.PATCHES,
+)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from exportkit.errors import ExportError, InputError
+from exportkit.patching import legacy
 from exportkit.patching.catalog import PATCHES
 from exportkit.patching.patch import Patch
 
@@ -109,3 +110,13 @@ def patched_for_tracing() -> AbstractContextManager[None]:
 def unpatched() -> AbstractContextManager[None]:
     """The stock libraries, even inside a `patched()` block. Waits for other threads to leave theirs."""
     return holding(())
+
+
+def restored() -> AbstractContextManager[None]:
+    """The stock libraries, and what code that was written for transformers 4 misses in them."""
+    return holding(legacy.RUNNING)
+
+
+def for_loading() -> AbstractContextManager[None]:
+    """The same, and what such code needs to be built and loaded."""
+    return holding((*legacy.RUNNING, *legacy.LOADING))

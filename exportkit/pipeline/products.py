@@ -73,7 +73,7 @@ class Traced:
     def write(self, job: Job) -> Manifest:
         progress.step("Writing the program")
         save_pt2(self.trace, _embedding(job, self.skeleton), job.folder)
-        manifest = job.manifest(self.trace.spec, GraphFacts())
+        manifest = job.manifest(self.trace.spec, GraphFacts(notes=list(self.trace.notes)))
         manifest.weights = fingerprints(self.skeleton, read_in_part(self.skeleton))
         return manifest
 

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from exportkit.compat.torch import Args, Function, Kwargs, tree_map_only
+from exportkit.loading.custom import libraries_for
+from exportkit.loading.tables import forgetting, own_modules
 from exportkit.loading.weights import Matrix, Skeleton, Weight
-from exportkit.patching.engine import unpatched
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
 from exportkit.system.resources import release_freed_memory
 from exportkit.tasks.probe import call
@@ -66,8 +67,9 @@ class Streaming(TorchFunctionMode):
     def run(self, ids: Tensor, use_cache: bool = False) -> transformers.utils.ModelOutput:
         ones = torch.ones_like(ids)
         inputs = {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
-        with unpatched(), torch.set_grad_enabled(self._on_gradient is not None), self:
-            return call(self._skeleton.model, None, **inputs, use_cache=use_cache)
+        model, with_gradients = self._skeleton.model, self._on_gradient is not None
+        with libraries_for(model), forgetting(own_modules(model)), torch.set_grad_enabled(with_gradients), self:
+            return call(model, None, **inputs, use_cache=use_cache)
 
     def _parameter(self, tensor: object) -> Weight | None:
         weight = self._skeleton.weight_of(tensor)

@@ -23,7 +23,7 @@ from transformers import cache_utils
 
 from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
 from exportkit.cache.traceable import HELD_ROLES, TraceableCache
-from exportkit.cache.walk import State, rebuilt, state_of
+from exportkit.cache.walk import State, in_model_order, rebuilt, state_of
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
@@ -216,10 +216,12 @@ class ExportedCache(cache_utils.Cache):
         """Copies of each layer's tensors: (key, value) for attention."""
         state = self.state
         layers = ([slot for slot in self._spec.slots if slot.layer == layer] for layer in range(len(self)))
-        return tuple(tuple(state[slot.key].clone() for slot in slots) for slots in layers)
+        return tuple(tuple(in_model_order(state[slot.key], slot).clone() for slot in slots) for slots in layers)
 
     def to_eager(self, dtype: torch.dtype = torch.float32) -> transformers.Cache:
         """A transformers DynamicCache with a copy of the contents."""
+        if any(slot.order for slot in self._spec.slots):
+            raise InputError("This model's own code keeps its cache in another form. Pass it `to_legacy_cache()`.")
         return self._filling(new_cache(self._config), dtype)
 
     def write_back(self, given: transformers.Cache) -> None:

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 import transformers
 
-from exportkit.cache.walk import State, state_of
+from exportkit.cache.walk import State
 from exportkit.compat.torch import add_hook_after, add_hook_before
 from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
@@ -28,6 +28,7 @@ from exportkit.contract.signature import (
 )
 from exportkit.contract.state import Fixed
 from exportkit.errors import InputError
+from exportkit.loading.tables import forgetting, own_modules
 from exportkit.patching.engine import patched_for_tracing
 from exportkit.patching.torchscript import Respelling
 from exportkit.tasks.mode import evaluating
@@ -86,6 +87,7 @@ class FlatDecoder(torch.nn.Module):
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
         with evaluating(model):
             self._probe = _probe or describe(model)
+        self._own_modules = own_modules(model)
         self._signature = decoder_signature(self._probe.spec, self._options)
 
     @classmethod
@@ -155,7 +157,7 @@ class FlatDecoder(torch.nn.Module):
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
         mask = self._probe.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
-        with ExitStack() as hooks:
+        with forgetting(self._own_modules), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
             output = call(self.model, self._probe.cache.fill(self._all_states(state), past), **inputs)
         logits = output["logits"]
@@ -163,7 +165,7 @@ class FlatDecoder(torch.nn.Module):
             logits = last_unmasked(logits, attention_mask)
         if self._options.logits == "last" and torch.jit.is_tracing():  # or the graph would not declare the 1
             logits = logits.reshape(logits.shape[0], 1, self._probe.spec.vocab_size)
-        present = state_of(returned_cache(output))
+        present = self._probe.cache.read(returned_cache(output))
         results = {LOGITS: logits, LAST_HIDDEN_STATE: hidden.get("decoder", hidden.get("head"))}
         results |= {slot.present: present[slot.key] for slot in slots}
         return tuple(results[name] for name in self._signature.output_names)

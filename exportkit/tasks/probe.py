@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,10 @@ from exportkit.compat.transformers import cache_argument, longrope_switch, retur
 from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
 from exportkit.contract.state import RECURRENT, Slot, groups_in, role_of, state_key
 from exportkit.errors import ExportError, brief
-from exportkit.patching.engine import patched, unpatched
+from exportkit.loading.computed import is_custom
+from exportkit.loading.custom import why_it_fails
+from exportkit.loading.tables import forgetting, own_modules, without_growing_tables
+from exportkit.patching.engine import restored, unpatched
 from exportkit.tasks.sparse import group_sizes, sparse_thresholds
 from exportkit.tasks.standin import StandInWeights
 
@@ -32,15 +35,19 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
     "attention_mask": "an attention_mask of ones",
     "use_cache": "use_cache=True",
 }
+_WRAPPERS = ("exportkit.patching.", StandInWeights.__module__)
 _MIXED_TYPES = " If an edit refers to your half-precision modules, call model.float() first."
 SAME_ANSWER = 1e-3  # of the largest logit
+
+Libraries = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class Probe:
     spec: DecoderSpec
     cache: CacheTemplate
-    cache_failure: str | None  # why the unpatched model can't run with a cache, where it can't
+    libraries: Libraries = unpatched  # what the model runs on as a reference
+    has_tables: bool = False  # which calls leave on its modules
 
     def model_mask(self, mask: torch.Tensor, length: int) -> torch.Tensor:
         """A model without attention takes the mask of its `length` new tokens only."""
@@ -68,8 +75,8 @@ def is_models_own(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
         return False
     modules = ((frame, frame.f_globals.get("__name__", "")) for frame, _ in traceback.walk_tb(error.__traceback__))
-    # a patch only wraps the model's code
-    ours = [frame for frame, name in modules if name.startswith("exportkit.") and ".patching." not in name]
+    # a patch only wraps the model's code, and the stand-in weights only its calls of torch
+    ours = [frame for frame, name in modules if name.startswith("exportkit.") and not name.startswith(_WRAPPERS)]
     return bool(ours) and ours[-1].f_code is _enter.__code__
 
 
@@ -100,6 +107,19 @@ def _graph_order(slot: Slot) -> tuple[int, bool, str]:
     return slot.layer, not slot.role.is_attention, slot.name
 
 
+def _axis_order(sizes: list[tuple[int, int]], is_attention: bool) -> tuple[int, ...] | None:
+    """The axes with the batch first and, for attention, the tokens last but one. None if they are so already."""
+    axes = list(range(len(sizes)))
+    if (2, 3) not in sizes:
+        return None
+    batch = sizes.index((2, 3))
+    others = [axis for axis in axes if axis != batch]
+    if is_attention and len(tokens := [axis for axis in others if sizes[axis][0] != sizes[axis][1]]) == 1:
+        others.remove(tokens[0])
+        others.insert(-1, tokens[0])
+    return None if [batch, *others] == axes else (batch, *others)
+
+
 def _slots(
     short: transformers.Cache, long: transformers.Cache, lengths: tuple[int, int], groups: dict[str, int]
 ) -> dict[Path, Slot]:
@@ -111,6 +131,8 @@ def _slots(
             continue
         layer, name = slot_of(path)
         sizes = list(zip(tensor.shape, others[path].shape, strict=True))
+        order = _axis_order(sizes, role_of(name).is_attention)
+        sizes = [sizes[axis] for axis in order or range(len(sizes))]
         if role_of(name).is_attention:
             sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
         group = groups.get(state_key(layer, name), 1)
@@ -119,11 +141,11 @@ def _slots(
         if sizes[0] != (2, 3) or any(a != b and (a, b) != lengths for a, b in sizes[1:]):
             raise ExportError(
                 f"The cache's {name} in layer {layer} has shape {list(tensor.shape)} for 2 rows of {lengths[0]} "
-                f"tokens and {list(others[path].shape)} for 3 rows of {lengths[1]}. A graph's state must have the "
-                "batch first, and either a fixed size or one entry per token."
+                f"tokens and {list(others[path].shape)} for 3 rows of {lengths[1]}. A graph's state must have an "
+                "axis for the batch, and either a fixed size or one entry per token."
             )
         shape = tuple(a if a == b else None for a, b in sizes[1:])
-        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."), group=group)
+        slots[path] = Slot(layer, name, shape, str(tensor.dtype).removeprefix("torch."), group=group, order=order)
     if not slots:
         raise ExportError("The model returns no cache, so there is no state that a graph could take and return.")
     return dict(sorted(slots.items(), key=lambda item: _graph_order(item[1])))
@@ -177,12 +199,11 @@ def _refill_at(model: transformers.PreTrainedModel, config: transformers.Pretrai
     return getattr(config, name, None) if name in prepare.__code__.co_names and _rope_switch(config) else None
 
 
-def _run(
-    model: transformers.PreTrainedModel, context: Callable[[], AbstractContextManager[None]], failure: str | None
-) -> Probe:
+def _run(model: transformers.PreTrainedModel, libraries: Libraries) -> Probe:
     lengths = (3, 7)
-    with context():
+    with libraries(), without_growing_tables(model, lambda length: _prefill(model, 1, length)) as growing:
         short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
+    with libraries(), forgetting(own_modules(model)):
         config = model.config.get_text_config()
         max_positions = _position_table(model, config)
         groups = group_sizes(returned_cache(short), config, lambda cache: _prefill(model, 1, 2, cache=cache))
@@ -200,7 +221,13 @@ def _run(
         context_length=_size(config, "max_position_embeddings"),
         attention_heads=_size(config, "num_attention_heads") or 1,
     )
-    return Probe(spec, CacheTemplate(cache, slots), failure)
+    return Probe(spec, CacheTemplate(cache, slots), libraries, bool(growing))
+
+
+@contextmanager
+def _trying(model: transformers.PreTrainedModel, probed: Probe) -> Iterator[None]:
+    with probed.libraries(), forgetting(own_modules(model)), torch.no_grad(), StandInWeights():
+        yield
 
 
 def _answer(model: transformers.PreTrainedModel, probed: Probe, left_out: Collection[str]) -> torch.Tensor:
@@ -211,11 +238,9 @@ def _answer(model: transformers.PreTrainedModel, probed: Probe, left_out: Collec
         ids[0, 2] = padding
     inputs = {"position_ids": torch.arange(6)[None], "attention_mask": torch.ones_like(ids), "use_cache": True}
     inputs = {name: value for name, value in inputs.items() if name not in left_out} | {"input_ids": ids}
-    if probed.cache_failure:
-        inputs["use_cache"] = False
-    elif (cache := starting_cache(model)) is not None:
+    if (cache := starting_cache(model)) is not None:
         inputs[cache_argument(model)] = cache
-    with torch.no_grad(), StandInWeights():
+    with _trying(model, probed):
         logits = _enter(model, inputs | {"return_dict": True})["logits"]
     return logits.nan_to_num(0, 0, 0).masked_fill(logits < -1e30, 0)  # a token that is ruled out has no scale
 
@@ -248,35 +273,42 @@ def _require_same_answer(model: transformers.PreTrainedModel, probed: Probe) -> 
 
 
 @contextmanager
-def probing() -> Iterator[None]:
-    """Meanwhile the libraries are unpatched, and an error says whose it is."""
+def probing(model: transformers.PreTrainedModel) -> Iterator[None]:
+    """Meanwhile an error says whose it is."""
     try:
-        with unpatched():
-            yield
+        yield
     except ExportError:
         raise
     except Exception as error:
         if not is_models_own(error):
             raise ExportError(f"The model can't be probed: {brief(error)}.") from error
-        hint = _MIXED_TYPES if "dtype" in str(error) else ""
-        raise ExportError(f"The model fails in plain PyTorch, before any export: {brief(error)}.{hint}") from error
+        problem = f"{brief(error)}.{_MIXED_TYPES if 'dtype' in str(error) else ''}"
+        if is_custom(type(model)) and "dtype" not in str(error):
+            problem = why_it_fails(error, getattr(model.config, "transformers_version", None))
+        raise ExportError(f"The model fails in plain PyTorch, before any export: {problem}") from error
+
+
+@contextmanager
+def trying(model: transformers.PreTrainedModel, probed: Probe) -> Iterator[None]:
+    """For passes of a probed model that answer by their inputs, even on a skeleton, and leave nothing behind."""
+    with probing(model), _trying(model, probed):
+        yield
 
 
 def describe(model: torch.nn.Module) -> Probe:
-    """Run the unpatched model. Only code that needs cache methods that transformers has removed runs patched."""
-    with probing():
+    """Run the unpatched model. Code of its own gets back what transformers has removed."""
+    with probing(model):
         try:
-            return _run(model, nullcontext, None)
-        except AttributeError as error:
-            if not is_models_own(error):
+            return _run(model, restored if own_modules(model) else unpatched)
+        except AttributeError as error:  # such code may also be a hook, or a replaced method
+            if own_modules(model) or not is_models_own(error):
                 raise
-            _prefill(model, 1, 2, use_cache=False)
-            return _run(model, patched, brief(error))
+            return _run(model, restored)
 
 
 def probe(model: torch.nn.Module) -> Probe:
     """Describe an fp32 model in eval mode, and refuse it if its export would answer `model(ids)` differently."""
     probed = describe(model)
-    with probing():
+    with probing(model):
         _require_same_answer(model, probed)
     return probed

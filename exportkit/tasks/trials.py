@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from exportkit.errors import ExportError, brief
-from exportkit.tasks.probe import SAME_ANSWER, Probe, call, is_models_own, probing
-from exportkit.tasks.standin import StandInWeights
+from exportkit.tasks.probe import SAME_ANSWER, Probe, call, is_models_own, trying
 
 Tensor = torch.Tensor
 
@@ -34,7 +33,7 @@ def with_padding_tried(model: transformers.PreTrainedModel, probed: Probe) -> Pr
     """Note whether padding changes the tokens before it, as in code that takes all padding to be on the left."""
     ids = _ids(probed)
     masks = torch.ones_like(ids), (torch.arange(_TOKENS) < _TOKENS - 1).long()[None]
-    with probing(), torch.no_grad(), StandInWeights():
+    with trying(model, probed):
         try:
             plain, padded = (_logits(model, mask, input_ids=ids)[:, :-1] for mask in masks)
         except Exception as error:
@@ -48,7 +47,7 @@ def require_embeddings_suffice(model: transformers.PreTrainedModel, probed: Prob
     """Refuse a model that needs its token ids for more than one lookup."""
     ids, name = _ids(probed), type(model).__name__
     mask, way_out = torch.ones_like(ids), "Export it without --inputs-embeds."
-    with probing(), torch.no_grad(), StandInWeights():
+    with trying(model, probed):
         embeddings = model.get_input_embeddings()(ids)
         try:
             # First one that is no token's: some models search their table for the id, at great cost for each token.

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import z3
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from exportkit.compat.tracer import ABOUT_STRIDES
 from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
@@ -87,28 +88,37 @@ class BranchLog:
         self._branches: dict[Branch, None] = {}
         self.unanswered: Exception | None = None  # raised where own code needed a number that the tracer lacks
 
-    def _note(self, condition: Condition, frame: FrameType, in_own_code: bool) -> None:
+    def note(self, condition: Condition, frame: FrameType, in_own_code: bool) -> None:
         place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         self._branches[Branch(condition, place, in_own_code)] = None
 
-    def listen(self, shape_env: Any) -> None:
+    def listen(self, shape_env: Any, settle: Callable[[sympy.Basic, FrameType], tuple[bool, bool]]) -> None:
+        """`settle` answers a question of own code about data, and says whether the program must assert the answer."""
         evaluate = shape_env.evaluate_expr
 
         def noted(question: sympy.Basic, *args: object, **kwargs: object) -> sympy.Basic:
             guards_before = len(shape_env.guards)
             asker = next(frame for frame in callers() if module_of(frame) not in _SYMBOLIC_PLUMBING)
             try:
-                answer = evaluate(question, *args, **kwargs)
+                try:
+                    answer = evaluate(question, *args, **kwargs)
+                except GuardOnDataDependentSymNode:
+                    if not is_own_code(asker):
+                        raise
+                    holds, is_asserted = settle(question, asker)
+                    if is_asserted:
+                        shape_env.guard_or_defer_runtime_assert(_as_condition(question, holds), "a branch")
+                    return sympy.sympify(holds)
             except Exception as error:
                 self.unanswered = error if is_own_code(asker) else self.unanswered
                 raise
             if package_of(asker) != "torch":
-                self._note(_as_condition(question, answer), asker, is_own_code(asker))
+                self.note(_as_condition(question, answer), asker, is_own_code(asker))
             elif len(shape_env.guards) > guards_before:
                 frames = list(callers())
                 if not any(package_of(each) == "torch" and each.f_code.co_name in ABOUT_STRIDES for each in frames):
                     model = next((each for each in frames if package_of(each) not in ("torch", "exportkit")), asker)
-                    self._note(_as_condition(question, answer), model, in_own_code=False)
+                    self.note(_as_condition(question, answer), model, in_own_code=False)
             return answer
 
         shape_env.evaluate_expr = noted

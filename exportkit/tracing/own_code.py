@@ -36,6 +36,16 @@ def is_own_code(frame: FrameType) -> bool:
     return package_of(frame) not in LIBRARIES
 
 
+def asker() -> FrameType | None:
+    """Inside a TorchFunctionMode: the frame that made the call, past torch and our other modes."""
+    frames = itertools.dropwhile(lambda frame: frame.f_code.co_name != "__torch_function__", callers())
+    for frame in frames:
+        is_mode = package_of(frame) == "exportkit" and frame.f_code.co_name == "__torch_function__"
+        if package_of(frame) != "torch" and not is_mode:
+            return frame
+    return None
+
+
 def made_by_own_code(node: torch.fx.Node) -> bool:
     return _MARK in node.meta
 
@@ -56,9 +66,8 @@ class MarkingOwnCode(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         frames = list(itertools.takewhile(lambda frame: frame is not self._outermost, callers()))
         self.has_run |= any(map(is_own_code, frames))
-        asker = next((frame for frame in frames if package_of(frame) != "torch"), None)
-        tracing = get_proxy_mode()
-        if asker is None or not is_own_code(asker) or tracing is None:
+        frame, tracing = asker(), get_proxy_mode()
+        if frame is None or not is_own_code(frame) or tracing is None:
             return func(*args, **(kwargs or {}))
         nodes = tracing.tracer.graph.nodes
         before = len(nodes)

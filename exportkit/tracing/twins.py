@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,14 @@ import transformers
 from exportkit.cache.walk import leaves, state_of
 from exportkit.compat.torch import Args, Kwargs
 from exportkit.compat.transformers import COUNTERS, returned_cache
+from exportkit.loading.tables import forgetting, own_modules
 from exportkit.patching.engine import patched
 from exportkit.tasks.probe import Probe, call, decoder_layers
 from exportkit.tracing import markers
 from exportkit.tracing.recording import Recorder, Recording, first_tensor
 from exportkit.tracing.watched import Watched
 
+_AS_IT_GOES = nullcontext()
 _Extras = list[Callable[[], Args]]  # gives what a layer returns beside its result, once its template has run
 
 
@@ -36,30 +38,40 @@ class Twin:
 
 
 def _recorded(
-    model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...]
+    model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...], answering: AbstractContextManager[object]
 ) -> tuple[Recorder, transformers.utils.ModelOutput]:
     recorder = Recorder(decoder_layers(model))
     ids, mask, positions, *states = inputs
     state = {slot.key: tensor.clone() for slot, tensor in zip(probed.spec.slots, states, strict=True)}
-    recorder.states = {id(state[slot.key]): (slot.layer, slot.name) for slot in probed.spec.slots}
 
     def step() -> transformers.utils.ModelOutput:
         cache = probed.cache.fill(state, mask.shape[1] - ids.shape[1])
+        held = state_of(cache)
+        recorder.states = {id(held[slot.key]): (slot.layer, slot.name) for slot in probed.spec.slots}
         recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
         seen = probed.model_mask(mask, ids.shape[1])
-        return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)
+        with answering:
+            return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)
 
     try:
-        with patched(), torch.no_grad():
+        with patched(), forgetting(own_modules(model)), torch.no_grad():
             return recorder, recorder.run(step)
     finally:
         for module in model.modules():  # a size that the code has kept
             vars(module).update({name: each.value for name, each in vars(module).items() if isinstance(each, Watched)})
 
 
-def find_twins(model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...]) -> dict[str, Twin]:
-    """By module name. On these flat inputs, twins left equal recordings, each with its own weights and state."""
-    recorder, output = _recorded(model, probed, inputs)
+def find_twins(
+    model: torch.nn.Module,
+    probed: Probe,
+    inputs: tuple[torch.Tensor, ...],
+    answering: AbstractContextManager[object] = _AS_IT_GOES,
+) -> dict[str, Twin]:
+    """By module name. On these flat inputs, twins left equal recordings, each with its own weights and state.
+
+    `answering` makes own code take the sides that the trace will take, where it branches on a value.
+    """
+    recorder, output = _recorded(model, probed, inputs, answering)
     present = state_of(returned_cache(output))
 
     calls = Counter(recording.name for recording in recorder.recordings)

@@ -25,7 +25,6 @@ _CONVERSIONS: dict[str, Callable[..., object]] = {
     "int": int,
     "float": float,
     "index": operator.index,
-    "hash": hash,
 }
 
 
@@ -37,6 +36,10 @@ class Watched:
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+    def __hash__(self) -> int:
+        """A traced size has none either. As a key, this one would outlive the step in a cache such as einops's."""
+        raise TypeError("unhashable type: a size")
 
 
 class WatchedInt(Watched, torch.SymInt):

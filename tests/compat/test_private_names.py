@@ -47,6 +47,11 @@ HOMES = {
     ),
     "_decode_special_floats _experts_implementation": ("transformers:PretrainedConfig", V5),
     "_initialize_missing_keys _is_hf_initialized": ("transformers:PreTrainedModel", V5),
+    "_tied_weights_keys": ("transformers:PreTrainedModel", ALWAYS),
+    "_post_init_done": ("transformers:PretrainedConfig", V5),
+    "_get_default_generation_params": ("transformers:GenerationConfig", V5),
+    "_assert_async": ("torch.ops:aten", ALWAYS),
+    "_torchdynamo_inline": ("torch.jit._script:_script_impl", ALWAYS),
     "_supports_cache_class": ("transformers:PreTrainedModel", ONLY_4_47),
     "_seen_tokens": ("transformers:DynamicCache", ONLY_4_47),
     "_sliding_window_tensor": ("transformers.cache_utils:DynamicSlidingWindowLayer", V5),
@@ -110,7 +115,7 @@ def test_each_private_name_has_a_home_here():
 def test_a_private_name_is_still_there(name):
     place = HOME_OF[name][0]
     home = pkgutil.resolve_name(place)
-    if inspect.isclass(home):
+    if inspect.isclass(home) or inspect.isfunction(home):
         assert hasattr(home, name) or re.search(rf"[.\"]{name}\b", inspect.getsource(home))
     else:
         assert hasattr(home, name) or pkgutil.resolve_name(f"{place}.{name}")

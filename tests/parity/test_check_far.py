@@ -18,7 +18,7 @@ import exportkit
 from exportkit.contract.options import CheckOptions
 from exportkit.contract.spec import DecoderSpec
 from exportkit.parity import reach
-from exportkit.parity.scenarios import scenarios_for, without_tiling
+from exportkit.parity.scenarios import scenarios_for
 from exportkit.precision import bias
 from exportkit.runtime.cache import ExportedCache
 from exportkit.tasks.probe import probe
@@ -177,13 +177,6 @@ def test_scenarios_stay_within_what_the_graph_takes(windowed):
     assert [found[name].steps[-1].feed.mask.shape for name in ("far", "left-pad-far")] == [(1, 1000), (2, 500)]
     assert "sliding-window" not in found
     assert found["reorder"].why_not_run.endswith("Too many.")
-
-
-def test_a_reference_without_a_cache_gets_a_prefill_only_where_that_is_cheap(windowed):
-    spec = probe(windowed[0]).spec
-    far = planned(spec)["far"]
-    assert without_tiling(far, spec).steps[0].feed.tokens.shape[1] > 2000
-    assert "--thorough" in without_tiling(far, replace(spec, embedding_size=4096)).why_not_run
 
 
 @pytest.mark.slow

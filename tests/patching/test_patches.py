@@ -38,6 +38,8 @@ WITHOUT_ITS_PATCH = {
     "sliding-cache": (AssertionError, "Guard failed: .*layers_0_keys.* <= -7"),
     "linear-cache": (AssertionError, "the state was overwritten"),
     "legacy-cache-methods": (AttributeError, "DynamicCache.* no attribute '(from_legacy_cache|get_usable_length)'"),
+    "legacy-model-methods": (AttributeError, "no attribute 'get_head_mask'"),
+    "scripted-functions": (UserError, "Constraints violated"),
     "mask-converter": (AssertionError, "Guard failed: padding.*embeddings.* > 0"),
     "vmap-masks": (AssertionError, "the graph uses vmap"),
     "rope-switch": (GuardOnDataDependentSymNode, "if seq_len > .*max_seq_len_cached"),

@@ -12,6 +12,7 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.attention_pattern import recognise_attention
+from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
@@ -38,6 +39,7 @@ class Step(NamedTuple):
 
 # Each `spell_out` pass gives standard operators to the nodes of our own that no kernel has taken.
 STRUCTURE = (
+    Step(keep_cache_order),
     Step(loop_over_experts),
     Step(fuse_scans, Kernel.LINEAR_ATTENTION),
     Step(spell_out_scans),

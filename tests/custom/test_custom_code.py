@@ -1,0 +1,244 @@
+"""Habits of real custom code. The expected logits come from the same weights in a model that has none of them."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import assert_all_passed, assert_close, cli, needs_v5, slow_if, tokens
+from modeling_heron import Heron, HeronConfig
+from safetensors.torch import save_file
+
+import exportkit
+from exportkit import ExportError, InputError
+from exportkit.loading.source import open_source
+from models.tiny import randomize
+
+CODE = Path(__file__).with_name("modeling_heron.py").read_text(encoding="utf-8")
+IDS = tokens(2, 40)
+
+
+def heron(*habits):
+    torch.manual_seed(0)
+    model = Heron(HeronConfig(habits))
+    randomize(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    return model.eval()
+
+
+@torch.no_grad()
+def logits_of(model, ids=IDS):
+    return model(ids, torch.ones_like(ids), torch.arange(ids.shape[1]).expand_as(ids), use_cache=False).logits
+
+
+def saved(folder, *habits, model=None, before="", after="", **settings):
+    folder = folder / "_".join(["heron", *habits]).replace("-", "_")
+    folder.mkdir()
+    (folder / "modeling_heron.py").write_text(f"{before}\n{CODE}\n{after}" if before or after else CODE)
+    classes = {"AutoConfig": "modeling_heron.HeronConfig", "AutoModelForCausalLM": "modeling_heron.Heron"}
+    config = {"model_type": "heron", "auto_map": classes, "habits": habits, "rope_scaling": None} | settings
+    (folder / "config.json").write_text(json.dumps({"transformers_version": "4.40.0"} | config))
+    weights = (model or heron()).state_dict()
+    if settings.get("tie_word_embeddings"):
+        del weights["head.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def exported(folder, out, **options):
+    return exportkit.export(folder, out, trust_remote_code=True, **options)
+
+
+def loaded_logits(folder):
+    source = open_source(folder, trust_remote_code=True)
+    with exportkit.patched():
+        return logits_of(source.eager())
+
+
+@pytest.mark.parametrize("habit", ["item", "reads-scaling", "casts-itself", "no-post-init", "head-mask"])
+def test_code_for_transformers_4_loads_with_its_own_weights(habit, tmp_path):
+    assert_close(loaded_logits(saved(tmp_path, habit)), logits_of(heron()))
+
+
+def test_a_scaling_of_its_own_kind_reaches_the_code(tmp_path):
+    expected = heron()
+    expected.angles.slowdown = 5
+    folder = saved(tmp_path, "reads-scaling", rope_scaling={"type": "stretch", "by": 5})
+    assert_close(loaded_logits(folder), logits_of(expected))
+
+
+@pytest.mark.parametrize(("settings", "gain"), [({}, 1), ({"max_length": 60}, 3)])
+def test_a_config_keeps_what_transformers_5_drops(settings, gain, tmp_path):
+    expected = heron("sorted-experts")
+    folder = saved(tmp_path, "reads-settings", "sorted-experts", model=expected, top_k=2, **settings)
+    for layer in expected.layers:
+        layer.mlp.chosen = 2
+    assert_close(loaded_logits(folder), gain * logits_of(expected))
+
+
+OWN_TYING = "def tie(self):\n    self.head.weight = self.embed.weight\nHeron.tie_weights = tie"
+
+
+@pytest.mark.parametrize("after", ["", "Heron._tied_weights_keys = None", OWN_TYING])
+def test_the_old_ways_to_tie_a_head(after, tmp_path):
+    expected = heron()
+    expected.head.weight = expected.embed.weight
+    assert_close(loaded_logits(saved(tmp_path, after=after, tie_word_embeddings=True)), logits_of(expected))
+
+
+REMOVED = """
+from transformers import DisjunctiveConstraint
+from transformers.generation.beam_search import BeamScorer
+from transformers.modeling_utils import Conv1D
+from transformers.utils.import_utils import is_tf_available, is_torch_fx_available
+assert is_torch_fx_available() and not is_tf_available() and Conv1D(2, 3).nf == 2
+try:
+    from transformers import NameOfALaterVersion
+    raise AssertionError("the code's own fallback was not taken")
+except ImportError:
+    pass
+"""
+
+
+@needs_v5
+def test_removed_names_are_there_for_the_import_alone(tmp_path):
+    assert_close(loaded_logits(saved(tmp_path, before=REMOVED)), logits_of(heron()))
+    assert not hasattr(sys.modules["transformers"], "DisjunctiveConstraint")
+    assert "transformers.generation.beam_search" not in sys.modules
+    assert not hasattr(transformers.PreTrainedModel, "get_head_mask")
+    assert transformers.LlamaConfig().rope_scaling["rope_type"] == "default"
+
+
+@needs_v5
+def test_using_a_removed_name_gives_the_line_and_the_version(tmp_path):
+    folder = saved(tmp_path, before=REMOVED + "DisjunctiveConstraint([[1]])")
+    with pytest.raises(InputError) as raised:
+        open_source(folder, trust_remote_code=True)
+    message = str(raised.value)
+    assert "has no DisjunctiveConstraint, at modeling_heron.py:12\n    DisjunctiveConstraint([[1]])" in message
+    assert "pip install transformers==4.47.1" in message
+    assert "config.json" not in message
+
+
+def test_a_missing_package_is_named(tmp_path):
+    with pytest.raises(InputError, match="pip install heron_kernels"):
+        open_source(saved(tmp_path, before="import heron_kernels"), trust_remote_code=True)
+
+
+@pytest.mark.parametrize("order", slow_if(["tokens-first", "tokens-second", "tokens-last"], "tokens-first".__ne__))
+def test_a_cache_in_another_order_has_the_usual_one_in_the_graph(order, tmp_path, out):
+    done = exported(saved(tmp_path, order), out)
+    assert_all_passed(done.report)
+    assert done.fusions["attention"] == 3
+    model, ones, lm = heron(order), torch.ones_like(IDS), exportkit.load(out)
+    with torch.no_grad():  # 2 rows of 2 tokens in 2 groups: no shape tells the axes apart
+        theirs = model(IDS[:, :2], ones[:, :2], torch.arange(2).expand(2, 2)).past_key_values
+    assert_close(lm(IDS[:, 2:], past_key_values=theirs).logits, logits_of(model)[:, 2:])
+    ours = lm(IDS[:, :2]).past_key_values
+    assert_close(ours.to_legacy_cache()[2][0], theirs[2][0])
+    with pytest.raises(InputError, match="to_legacy_cache"):
+        ours.to_eager()
+
+
+@pytest.mark.parametrize("format", slow_if(["onnx", "pt2"], "pt2".__eq__))
+def test_a_growing_table_sets_no_limit(format, tmp_path, out):
+    assert_all_passed(exported(saved(tmp_path, "growing-table", "scripted"), out, format=format).report)
+    long = tokens(1, 700)
+    assert_close(exportkit.load(out)(long).logits, logits_of(heron(), long))
+
+
+def test_a_live_model_whose_table_has_grown(out):
+    model = heron("growing-table")
+    logits_of(model)
+    table = model.angles.table
+    exportkit.export(model, out, check=False)
+    long = tokens(1, 200)
+    assert_close(exportkit.load(out)(long).logits, logits_of(heron(), long))
+    assert model.angles.table is table
+
+
+@pytest.mark.parametrize("format", slow_if(["onnx", "pt2"], "pt2".__eq__))
+@pytest.mark.parametrize("habit", slow_if(["tensor-branch", "number-branch"], "number-branch".__eq__))
+def test_a_branch_on_the_positions_is_asserted(habit, format, tmp_path, out):
+    done = exported(saved(tmp_path, habit), out, format=format)
+    assert_all_passed(done.report)
+    assert any("branches on a tensor's value at modeling_heron.py" in note for note in done.notes)
+    lm, long = exportkit.load(out), tokens(1, 301)
+    assert_close(lm(long[:, :300]).logits, logits_of(heron(habit), long[:, :300]))
+    with pytest.raises(InputError, match="can represent 300 tokens"):
+        lm(long)
+    with pytest.raises(Exception, match=r"the_model_needs|its branch at|Runtime assertion"):
+        lm._runner.run(exportkit.runtime.runner.Feed.of(long, torch.ones_like(long)), None)
+
+
+def test_a_branch_on_the_activations_is_asserted_in_every_layer(tmp_path, out):
+    model = heron()
+    model.layers[2].out.bias.data[0] = 2e4
+    exported(saved(tmp_path, "clamps", model=heron()), out, check=False)
+    assert_close(exportkit.load(out)(IDS).logits, logits_of(heron()))
+    model.layers[2].out.bias.data[0] = 0
+    model.layers[2].out.weight.data *= 1e5  # which the skeleton's zeros hide
+    (tmp_path / "large").mkdir()
+    exported(saved(tmp_path / "large", "clamps", model=model), out, check=False, force=True)
+    with pytest.raises(Exception, match="its_branch_at_modeling_heron_py"):
+        exportkit.load(out)(IDS)
+
+
+def test_a_branch_that_goes_both_ways_is_refused_in_a_few_lines(tmp_path, out):
+    result = cli("export", saved(tmp_path, "by-sign"), "-o", out, "--trust-remote-code")
+    line = CODE.splitlines().index('        if "by-sign" in self.habits and x[0, 0, 0] > 0:') + 1
+    message = result.stderr[result.stderr.index("Error:") :]
+    assert (result.returncode, len(message.splitlines())) == (3, 3)
+    assert f"modeling_heron.py:{line}" in message
+    assert "torch.where" in message
+    assert "def forward" not in result.stderr
+
+
+def test_a_shortcut_for_no_padding_is_traced_for_its_guards(tmp_path, out):
+    done = exported(saved(tmp_path, "skips-mask", "late-shortcut"), out)
+    assert_all_passed(done.report)
+    with pytest.raises(InputError, match="can represent 300 tokens"):
+        exportkit.load(out)(tokens(1, 301))
+
+
+def test_a_logarithm_of_the_length_becomes_a_guard(tmp_path, out):
+    exported(saved(tmp_path, "logarithm"), out, check=False)
+    lm, long = exportkit.load(out), tokens(1, 301)
+    assert_close(lm(long[:, :300]).logits, logits_of(heron("logarithm"), long[:, :300]))
+    with pytest.raises(InputError, match="<= 300 where past_sequence_length is 0"):
+        lm(long)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", ["sorted-experts", "masked-experts"])
+def test_a_loop_that_skips_idle_experts(habit, tmp_path, out):
+    assert_all_passed(exported(saved(tmp_path, habit, model=heron(habit)), out).report)
+    assert_close(exportkit.load(out)(IDS).logits, logits_of(heron(habit)))
+
+
+def test_the_reference_has_a_cache_across_a_rope_switch(tmp_path, out):
+    folder = saved(tmp_path, "old-cache", "switch", rope_scaling={"type": "longrope"}, switch=90)
+    report = exported(folder, out).report
+    assert_all_passed(report)
+    assert "rope-switch" in [each.name for each in report.scenarios]
+
+
+@pytest.mark.slow
+def test_constrained_decoding_of_code_that_casts_itself(tmp_path, out):
+    habits = ("tokens-second", "growing-table", "logarithm", "casts-itself", "head-mask")
+    assert_all_passed(exported(saved(tmp_path, *habits), out).report)
+    allowed, expected = torch.arange(10, 30), IDS[:1, :5]
+    for _ in range(8):
+        best = allowed[logits_of(heron(), expected)[0, -1, allowed].argmax()]
+        expected = torch.cat([expected, best.view(1, 1)], 1)
+    options = {"max_new_tokens": 8, "prefix_allowed_tokens_fn": lambda *_: allowed.tolist()}
+    assert exportkit.load(out).generate(IDS[:1, :5], **options).equal(expected)
+
+
+def test_a_failure_in_forward_names_the_line(tmp_path, out):
+    folder = saved(tmp_path, after="def fail(self, *_):\n    return self.no_such_method()\nAngles.forward = fail")
+    with pytest.raises(ExportError, match=r"at modeling_heron.py:\d+\n    return self.no_such_method\(\)"):
+        exported(folder, out)
