@@ -169,6 +169,7 @@ def check(
 ) -> Report:
     """Compare an exported folder, or any tool's ONNX decoder, with the eager model. Returns the report either way.
 
+    `path` may also be a .pt2 file traced from FlatDecoder. That can run code: check only your own.
     `model` defaults to the one that an export names. `prompts` is a file, or the texts and chats themselves.
     `max_kl` and `tolerance` are gates of your own, on the KL from eager and on each scenario's error. `provider` runs
     the graph on one of onnxruntime's execution providers.
@@ -176,7 +177,7 @@ def check(
     require_flags(trust_remote_code=trust_remote_code, thorough=thorough)
     graph = as_path(path)
     if not graph.exists():
-        raise InputError(f"{graph} does not exist. Pass an exported folder or an .onnx file.")
+        raise InputError(f"{graph} does not exist. Pass an exported folder, an .onnx file or a .pt2 file.")
     if graph.is_dir() and not any(any(graph.glob(name)) for name in (MANIFEST, "*.onnx", "onnx/*.onnx")):
         raise InputError(
             f"{graph} holds no {MANIFEST} and no .onnx file. Pass an export; a checkpoint goes in --model."

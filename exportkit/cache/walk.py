@@ -18,6 +18,7 @@ Path = tuple[str | int, ...]
 State = dict[str, torch.Tensor]  # by Slot.key
 
 _ENDLESS = 2**30
+_LEAVES = (torch.Tensor, int, torch.SymInt, type, PretrainedConfig)  # to Dynamo, a traced size is an int
 
 
 def _children(node: object) -> Mapping[Any, Any] | None:
@@ -25,7 +26,7 @@ def _children(node: object) -> Mapping[Any, Any] | None:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    if isinstance(node, torch.Tensor | torch.SymInt | type | PretrainedConfig) or not hasattr(node, "__dict__"):
+    if isinstance(node, _LEAVES) or not hasattr(node, "__dict__"):
         return None
     return None if callable(node) and not isinstance(node, torch.nn.Module) else vars(node)
 
@@ -46,7 +47,7 @@ def rebuilt(node: object, change: Callable[[Path, Any], object], path: Path = ()
     changed = {key: rebuilt(child, change, (*path, key)) for key, child in children.items()}
     if isinstance(node, list | tuple):
         return type(node)(changed.values())
-    twin = copy.copy(node)
+    twin = node.copy() if isinstance(node, dict) else copy.copy(node)  # Dynamo can't `copy.copy` a dict
     (twin if isinstance(twin, dict) else vars(twin)).update(changed)
     return twin
 

@@ -106,7 +106,7 @@ def export(
 
 @app.command()
 def check(
-    path: Annotated[str, Argument(metavar="PATH", help="An exported folder, or any tool's folder or .onnx file.")],
+    path: Annotated[str, Argument(metavar="PATH", help="An export, any tool's folder or .onnx file, or a .pt2.")],
     model: Model = None,
     scenario: Annotated[list[str] | None, Option(metavar="NAME", help="Run only these. Repeatable; * matches.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="NAME", help="Leave these out. Repeatable; * matches.")] = None,

@@ -95,6 +95,7 @@ class Checker:
         self._prompts = _encoded(source, path, options.prompts)
         self._probe: Probe | None = None
         self._manifest: Manifest | None = None
+        self._with_hidden = False
 
     @property
     def _probed(self) -> Probe:
@@ -104,7 +105,7 @@ class Checker:
     def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
         model = model or self.source.eager()
         self._probe = self._probe or probe(model)
-        return EagerRunner(model, self._probe, bool(self._manifest and self._manifest.options.hidden_states))
+        return EagerRunner(model, self._probe, self._with_hidden)
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
@@ -245,6 +246,7 @@ class Checker:
 
     def _of_folder(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None = None) -> Report:
         self._manifest, options = manifest, manifest.options
+        self._with_hidden = options.hidden_states
         opened = partial(open_folder, self.path, manifest, self.settings)
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
@@ -257,13 +259,28 @@ class Checker:
             )
         return report
 
+    def _lookup(self) -> Callable[[Tensor], Tensor]:
+        """The model's own, for a graph that takes embeddings and comes without one."""
+        return torch.no_grad()(self.source.eager().get_input_embeddings().__call__)
+
+    def _of_program(self) -> Report:
+        from exportkit.parity.foreign.program import BareProgram
+
+        program = BareProgram(self.path, self._probed.spec, self.source.name, self.settings)
+        self._with_hidden = program.options.hidden_states
+        opened = partial(program.open, self._lookup() if program.options.inputs_embeds else None)
+        return self._report(Subject(opened, self._tolerance("fp32")), opened, None)
+
     def of_other_graph(self) -> Report:
         from exportkit.parity.foreign.runner import ForeignGraphs
 
+        if self.path.suffix == ".pt2" and self.path.is_file():
+            return self._of_program()
         graphs = ForeignGraphs(self.path)
         spec = self._probed.spec
         graphs.require_fit(spec, self.source.name)
         tie = self._tie(graphs.files, None)
-        opened = partial(graphs.open, spec, self.settings)
+        self._with_hidden = graphs.has_hidden
+        opened = partial(graphs.open, spec, self.settings, lookup=self._lookup() if graphs.takes_embeddings else None)
         exact = partial(opened, exact_activations) if tie.contents.matrices else opened
         return self._report(Subject(exact, self._tolerance(graphs.precision), partial(exact, expose_sums)), opened, tie)

@@ -1,6 +1,6 @@
 """Every patch, in the order of application."""
 
-from exportkit.patching import caches, experts, legacy, masks, recurrent, rope, scripts, sparse
+from exportkit.patching import caches, dynamo, experts, legacy, masks, recurrent, rope, scripts, sparse
 
 PATCHES = (
     *caches.PATCHES,
@@ -11,4 +11,5 @@ PATCHES = (
     *recurrent.PATCHES,
     *sparse.PATCHES,
     *scripts.PATCHES,
+    *dynamo.PATCHES,
 )

@@ -51,7 +51,10 @@ class Probe:
 
     def model_mask(self, mask: torch.Tensor, length: int) -> torch.Tensor:
         """A model without attention takes the mask of its `length` new tokens only."""
-        return mask if self.spec.growing else mask.narrow(1, mask.shape[1] - length, length)
+        if self.spec.growing:
+            return mask
+        # Of a slice, the tracer asks whether it is the whole, and its program then refuses an empty past.
+        return mask.index_select(1, torch.arange(mask.shape[1] - length, mask.shape[1], device=mask.device))
 
 
 def call(model: torch.nn.Module, cache: transformers.Cache | None, **inputs: object) -> transformers.utils.ModelOutput:

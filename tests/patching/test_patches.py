@@ -46,6 +46,7 @@ WITHOUT_ITS_PATCH = {
     "experts": (GuardOnDataDependentSymNode, "for expert_idx in expert_hit"),
     "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
     "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
+    "strict-attributes": (AssertionError, "the write was lost"),
 }
 COSTLY = ("scans", "sparse-indexer", "linear-cache")
 
