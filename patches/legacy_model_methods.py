@@ -1,4 +1,4 @@
-"""What custom code asks of its model, its config and the table of RoPE functions."""
+"""What custom code asks of its model, and of the table of RoPE functions."""
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -10,5 +10,4 @@ MODEL = tiny_model("llama")
 
 def case():
     assert MODEL.get_head_mask(None, 2) == [None, None]
-    assert MODEL.config.rope_scaling is None
     torch.testing.assert_close(ROPE_INIT_FUNCTIONS["default"](MODEL.config)[0], MODEL.model.rotary_emb.inv_freq)

@@ -26,10 +26,8 @@ class LossKwargs(TypedDict, total=False):
 
 # Removed names that code uses while it is imported or run. Any other `is_..._available` is false.
 REMOVED_NAMES: dict[str, object] = {
-    **{
-        f"is_{name}_available": lambda: True
-        for name in ("torch_fx", "torch_sdpa", "torch_compile", "torchdynamo", "torch_bf16_cpu", "safetensors")
-    },
+    **dict.fromkeys(("is_torch_fx_available", "is_torch_sdpa_available", "is_torch_compile_available"), lambda: True),
+    **dict.fromkeys(("is_torchdynamo_available", "is_safetensors_available"), lambda: True),
     **{f"is_torch_greater_or_equal_than_{version}": True for version in ("1_12", "1_13", "2_0", "2_1", "2_2", "2_3")},
     "LossKwargs": LossKwargs,
     "cached_property": functools.cached_property,

@@ -150,7 +150,7 @@ def _initialize_the_rest(model: transformers.PreTrainedModel, initialize: Callab
 
 def _upcast(model: torch.nn.Module) -> None:
     """Some code casts itself to the precision that its config names."""
-    if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in _registered(model).values()):
+    if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in model.parameters()):
         model.float()
 
 

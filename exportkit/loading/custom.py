@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +22,7 @@ from exportkit.compat.transformers import IS_V5
 from exportkit.errors import brief
 from exportkit.loading.tables import own_modules, shrink_grown_tables
 from exportkit.patching.engine import for_loading, restored, unpatched
-from exportkit.patching.legacy import source_of
+from exportkit.patching.legacy import GIVEN_SCALING
 from exportkit.patching.removed_names import with_removed_names
 from exportkit.system.own_code import place_of
 
@@ -35,18 +37,18 @@ def libraries_for(model: torch.nn.Module) -> AbstractContextManager[None]:
     return restored() if own_modules(model) else unpatched()
 
 
+def run_once(model: torch.nn.Module, length: int) -> None:
+    """A pass without a cache, for what it leaves on the model."""
+    ids = torch.ones(1, length, dtype=torch.long)
+    optional = {"attention_mask": ids, "position_ids": ids.cumsum(1) - 1, "use_cache": False}
+    accepted = inspect.signature(model.forward).parameters
+    with libraries_for(model), torch.no_grad():
+        model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})
+
+
 def as_if_unused(model: torch.nn.Module) -> None:
     """For a private copy of a live model: a table that its owner's calls have grown starts from nothing again."""
-
-    def run(length: int) -> None:
-        ones = torch.ones(1, length, dtype=torch.long)
-        inputs = {"input_ids": ones, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
-        accepted = inspect.signature(model.forward).parameters
-        model(**{name: value for name, value in inputs.items() if name in accepted})
-
-    if own_modules(model):
-        with restored(), torch.no_grad():
-            shrink_grown_tables(model, run)
+    shrink_grown_tables(model, partial(run_once, model))
 
 
 def as_in_transformers_4(load: Callable[[], Result]) -> Result:
@@ -62,12 +64,17 @@ def import_model_code(config: transformers.PretrainedConfig, auto_class: type, f
     """The config gets the attributes that this code reads from it, and that every config of transformers 4 had."""
     reference = config.auto_map[auto_class.__name__]
     model_class = as_in_transformers_4(lambda: get_class_from_dynamic_module(reference, str(folder)))
+    if not IS_V5:
+        return
     package = model_class.__module__.rpartition(".")[0]
-    sources = (source_of(name) for name in list(sys.modules) if name.startswith(f"{package}."))
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+    source = "".join(line for module in modules for line in linecache.getlines(module.__file__ or ""))
+    if "rope_parameters" in source:  # it knows transformers 5, and what that makes of the setting
+        vars(config).pop(GIVEN_SCALING, None)
     moved = getattr(config, "rope_parameters", None) or {}
     former = CONFIG_DEFAULTS | {name: moved[name] for name in ("rope_theta", "partial_rotary_factor") if name in moved}
-    for name in {name for source in sources for name in _READ_FROM_CONFIG.findall(source)} if IS_V5 else ():
-        if name in former and not hasattr(config, name):
+    for name in set(_READ_FROM_CONFIG.findall(source)) & set(former):
+        if not hasattr(config, name):
             setattr(config, name, former[name])
 
 

@@ -18,7 +18,8 @@ def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
 
 def eager_copy(model: torch.nn.Module, *, share: bool = True) -> transformers.PreTrainedModel:
     """The same modules, hooks and edits, on the CPU in fp32 and eval mode. fp32 weights are shared, not copied."""
-    memo: dict[int, object] = {}
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    memo: dict[int, object] = {id(each): each for each in attributes if isinstance(each, torch.jit.ScriptFunction)}
     for tensor in _tensors(model):
         if tensor.is_meta:
             raise InputError("Some of the model's weights are on the meta device. Pass its folder or Hub id instead.")

@@ -8,9 +8,9 @@ pass that writes to one, or keeps anything. The model is then loaded whole.
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves
 from exportkit.errors import InputError
 from exportkit.loading.computed import attributes, is_in_place, tensors_in
-from exportkit.loading.custom import libraries_for
+from exportkit.loading.custom import run_once
 from exportkit.loading.stored import StoredTensor, row_chunks
+from exportkit.loading.tables import without_growing_tables
 from exportkit.loading.weights import Skeleton
 
 _SPACING = 16
@@ -105,12 +106,9 @@ def _runs_unchanged(model: torch.nn.Module) -> bool:
         return [each for value in attributes(model).values() for each in (value, *tensors_in(value))]
 
     before = contents()
-    ids = torch.ones(1, 2, dtype=torch.long)
-    optional = {"attention_mask": ids, "position_ids": ids.cumsum(1) - 1, "use_cache": False}
-    accepted = inspect.signature(model.forward).parameters
     try:
-        with libraries_for(model), torch.no_grad():
-            model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})
+        with without_growing_tables(model, partial(run_once, model)):  # the graph computes those by itself
+            run_once(model, 2)
     except Exception:  # nothing is established; if the whole model fails too, probing it says why
         return False
     return list(map(id, contents())) == list(map(id, before))

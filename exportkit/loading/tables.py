@@ -8,13 +8,15 @@ again. What stays the same at every length is kept, and becomes a constant.
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from exportkit.compat.torch import own_buffers, unsaved_buffers
+from exportkit.compat.torch import own_buffers, tree_leaves, unsaved_buffers
 from exportkit.compat.transformers import LIBRARIES
 from exportkit.loading.computed import constructed, plain_attributes, tensors_in
 
@@ -28,27 +30,26 @@ def own_modules(model: Module) -> list[Module]:
     return [module for module in model.modules() if type(module).__module__.partition(".")[0] not in LIBRARIES]
 
 
-def _copied(attributes: dict[str, object]) -> dict[str, object]:
-    return {name: copy.copy(each) if type(each) in (list, dict) else each for name, each in attributes.items()}
-
-
 @dataclass(frozen=True)
 class _Snapshot:
     """A module's buffers and plain attributes."""
 
     module: Module
     plain: dict[str, object]
+    contents: dict[str, Any]  # of the lists and dicts among those
     buffers: dict[str, torch.Tensor | None]
     unsaved: frozenset[str]
 
     @classmethod
     def of(cls, module: Module) -> _Snapshot:
         buffers, unsaved = dict(own_buffers(module)), frozenset(unsaved_buffers(module))
-        return cls(module, _copied(plain_attributes(module)), buffers, unsaved)
+        plain = plain_attributes(module)
+        contents = {name: copy.copy(each) for name, each in plain.items() if type(each) in (list, dict)}
+        return cls(module, plain, contents, buffers, unsaved)
 
     @property
     def attributes(self) -> dict[str, object]:
-        return {**self.plain, **self.buffers}
+        return {**self.plain, **self.contents, **self.buffers}
 
     def new_tensors(self) -> list[torch.Tensor]:
         """Those that the module holds now, and did not then."""
@@ -59,7 +60,11 @@ class _Snapshot:
     def restore(self) -> None:
         for name in plain_attributes(self.module):
             del vars(self.module)[name]
-        vars(self.module).update(_copied(self.plain))
+        vars(self.module).update(self.plain)
+        for name, contents in self.contents.items():
+            container = vars(self.module)[name]
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(contents)
         own_buffers(self.module).clear()
         for name, buffer in self.buffers.items():
             self.module.register_buffer(name, buffer, persistent=name not in self.unsaved)
@@ -99,6 +104,11 @@ def without_growing_tables(model: Module, run: Run) -> Iterator[list[Module]]:
         first[module].restore()
 
 
+def _is_same(first: object, second: object) -> bool:
+    leaves = tree_leaves(first), tree_leaves(second)
+    return len(leaves[0]) == len(leaves[1]) and all(map(operator.is_, *leaves))
+
+
 def shrink_grown_tables(model: Module, run: Run) -> None:
     """For a copy of a model that its owner has used: what growing changes goes back to what `__init__` gave it."""
     own = set(own_modules(model))
@@ -120,7 +130,7 @@ def shrink_grown_tables(model: Module, run: Run) -> None:
         after = _Snapshot.of(before.module).attributes
         before.restore()
         for name in after if before.module in outgrown else ():
-            if after[name] is before.attributes.get(name):
+            if _is_same(after[name], before.attributes.get(name)):
                 continue
             if (path, name) in fresh:
                 setattr(before.module, name, fresh[path, name])

@@ -259,7 +259,7 @@ class Checker:
             )
         return report
 
-    def _lookup(self) -> Callable[[Tensor], Tensor]:
+    def _lookup(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """The model's own, for a graph that takes embeddings and comes without one."""
         return torch.no_grad()(self.source.eager().get_input_embeddings().__call__)
 

@@ -5,10 +5,9 @@ They change nothing that transformers' own models compute, so the reference of s
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-import sys
-import traceback
 from collections.abc import MutableMapping
 from contextlib import ExitStack
 from typing import Any
@@ -27,34 +26,31 @@ Tensor = torch.Tensor
 _CACHE = "transformers.cache_utils:DynamicCache"
 _CONFIG = "transformers.configuration_utils:PretrainedConfig"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
-_NO_SCALING = {"rope_type", "rope_theta", "partial_rotary_factor"}  # what transformers 5 makes of a null
+GIVEN_SCALING = "rope_scaling"  # among a config's attributes, where the property of that name hides it
+_NO_PART_OF_SCALING = ("rope_theta", "partial_rotary_factor")
 _STILL_THERE = "this transformers still has them"
 
 
-@functools.cache
-def source_of(module: str) -> str:
-    try:
-        return inspect.getsource(sys.modules[module])
-    except (KeyError, OSError, TypeError):
-        return ""
-
-
 def _rope_scaling(original: property) -> property:
-    def as_written(config: transformers.PretrainedConfig) -> dict[str, Any] | None:
-        settings = config.rope_parameters
-        if not settings or not is_complete(config):
-            return settings
-        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        reader = next(name for name in modules if not name.startswith("transformers."))
-        if "rope_parameters" in source_of(reader):  # it knows transformers 5
-            return settings
-        if settings.get("rope_type") == "default" and set(settings) <= _NO_SCALING:
-            return None
-        if "rope_type" in settings:
-            settings.setdefault("type", settings["rope_type"])
-        return settings
+    """transformers 5 keeps only its own form of the setting. A config that is loaded here keeps the given one too."""
 
-    return original.getter(as_written)
+    def as_given(config: transformers.PretrainedConfig) -> object:
+        return vars(config)[GIVEN_SCALING] if GIVEN_SCALING in vars(config) else original.__get__(config)
+
+    def give(config: transformers.PretrainedConfig, scaling: object) -> None:
+        if GIVEN_SCALING in vars(config) or not is_complete(config):
+            vars(config)[GIVEN_SCALING] = scaling
+        original.__set__(config, copy.deepcopy(scaling))
+
+    return property(as_given, give)
+
+
+def _as_in_4(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The `rope_scaling` of a config that transformers 5 has saved."""
+    scaling = {name: value for name, value in (parameters or {}).items() if name not in _NO_PART_OF_SCALING}
+    if scaling in ({}, {"rope_type": "default"}):
+        return None
+    return ({"type": scaling["rope_type"]} if "rope_type" in scaling else {}) | scaling
 
 
 def _init_weights(original: Function) -> Function:
@@ -93,7 +89,13 @@ class _RopeFunctions:
 
 def _keeping_settings(original: Function) -> Function:
     def post_init(self: transformers.PretrainedConfig, **settings: object) -> None:
+        own = vars(self)
+        if own.get(GIVEN_SCALING) is not None:  # its `__init__` may have edited it since it was set
+            own["rope_parameters"] = copy.deepcopy(own[GIVEN_SCALING])
+        given = copy.deepcopy(settings.get("rope_scaling")) or own.get(GIVEN_SCALING)
         original(self, **settings)
+        if "rope_parameters" in own:
+            own[GIVEN_SCALING] = given or _as_in_4(own["rope_parameters"])
         for name in dropped_by_configs() & set(settings):
             setattr(self, name, settings[name])
 
@@ -119,7 +121,7 @@ def _tied_as_in_4(original: Function) -> Function:
         if all_submodels or is_stock or isinstance(getattr(self, TIED_KEYS), dict):
             return original(self, all_submodels)
         head = self.get_output_embeddings() if getattr(self.config, "tie_word_embeddings", True) else None
-        if not hasattr(head, "weight"):
+        if head is None or not hasattr(head, "weight"):
             return {}
         names = {module: f"{name}.weight" for name, module in self.named_modules()}
         table = self.get_input_embeddings()
@@ -156,7 +158,7 @@ RUNNING = (
     ),
     Patch(
         "legacy-model-methods",
-        "Custom code calls get_head_mask and the default RoPE function, and takes a rope_scaling of None for none.",
+        "Custom code calls get_head_mask and the default RoPE function, and reads rope_scaling as it was given.",
         (
             Replace(f"{_CONFIG}.rope_scaling", _rope_scaling),
             Replace(f"{_MODEL}.get_head_mask", to(_head_mask), new=True),

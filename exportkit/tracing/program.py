@@ -30,7 +30,7 @@ from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admi
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.logarithms import following_logarithms
 from exportkit.tracing.own_code import MarkingOwnCode, callers, is_own_code
-from exportkit.tracing.sampling import admitted_positions, take_samples
+from exportkit.tracing.sampling import admitted_positions, require_idle_skips, take_samples
 from exportkit.tracing.sizes import B, S, Sizes, T
 from exportkit.tracing.splitting import Parts, own_code_allows_parts
 from exportkit.tracing.twins import Twin, find_twins, standing_in
@@ -217,6 +217,7 @@ class _Tracer:
             trace.branches + [branch for padded in paddings[1:] for branch in self._branches(Region(), padded)],
             lambda corner: [branch for padded in paddings for branch in self._branches(corner, padded)],
         )
+        require_idle_skips(self._plain, spec.token_count, self._branching)
         limits = (spec.max_positions, admitted_positions(self._plain, spec.token_count, self._branching))
         trace.parts = own_code_allows_parts(trace.program, trace.sizes()) if admit_parts(guards) else Parts.NEVER
         trace.notes = self._branching.notes

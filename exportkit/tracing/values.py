@@ -6,7 +6,8 @@ all take. There the graph keeps to its general path and asserts nothing, the che
 shortcut, and the shortcut is traced as well, for its guards alone.
 
 One kind of branch needs no assertion: in a loop over experts, the one that skips an expert without tokens. The source
-shows that the skip does nothing else, so the graph does that expert's work on no rows, and the check compares the two.
+shows that the skip does nothing else, so the graph does that expert's work on no rows. Real steps in which it skips
+must show that this changes nothing.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import ast
 import itertools
 import linecache
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -99,6 +100,41 @@ class Reading(TorchFunctionMode):
         return result
 
 
+def _as_array(numbers: list[object]) -> np.ndarray:
+    """Of these very objects."""
+    array = np.empty(len(numbers), object)
+    for index, number in enumerate(numbers):
+        array[index] = number
+    return array
+
+
+class _Unskipped(int):
+    """A count of 0 that passes for 1 in a test."""
+
+
+for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__bool__"):
+    setattr(_Unskipped, _name, lambda _, *other, name=_name: getattr(1, name)(*other))
+
+
+class NeverSkipping(TorchFunctionMode):
+    """Makes a real step do what the graph does at these reads: the work for an expert without tokens."""
+
+    def __init__(self, places: Collection[Place]) -> None:
+        super().__init__()
+        self._places = places
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        place, result = _read_by_own_code(func), func(*args, **kwargs or {})
+        if place not in self._places:
+            return result
+        if func.__name__ in _TRUTHS:
+            return True
+        counts: list[object] = [count or _Unskipped() for count in np.ravel(result).tolist()]
+        return {"item": counts[0], "tolist": counts, "numpy": _as_array(counts)}[func.__name__]
+
+
 @dataclass
 class Branching:
     """What is known of one model's branches on values."""
@@ -107,6 +143,7 @@ class Branching:
     asserted: dict[Place, list[Callable[[Any], bool]]] = field(default_factory=dict)  # by the general trace
     places: dict[str, bool] = field(default_factory=dict)  # of those branches, and whether each is a shortcut
     unpadded_differs: bool = False
+    skips: dict[Place, Place] = field(default_factory=dict)  # the branches that the graph never skips at, by their read
 
     def values(self, kind: Kind, place: Place) -> set[Any]:
         """A patch may run a copy of a module, so a place without values of its own has those of all modules."""
@@ -183,6 +220,7 @@ class Answering(TorchFunctionMode):
         if len(values) != 1:
             asks_for_any = ".any(" in linecache.getline(place.file, place.span[0] or 0)
             if values and asks_for_any and place.skips_when() is not None:
+                self._branching.skips[place] = place
                 return True
             raise Varies
         (answer,) = values
@@ -204,10 +242,7 @@ class Answering(TorchFunctionMode):
         self._numbers |= {each.node.expr: place for each in numbers if isinstance(each, torch.SymInt | torch.SymFloat)}
         if name != "numpy":
             return numbers[0] if name == "item" else numbers
-        array = np.empty(len(numbers), object)
-        for index, number in enumerate(numbers):
-            array[index] = number
-        return array
+        return _as_array(numbers)
 
     def settle(self, question: sympy.Basic, frame: FrameType) -> tuple[bool, bool]:
         """For a test of own code on a number that it read: the answer, and whether to assert it."""
@@ -218,14 +253,18 @@ class Answering(TorchFunctionMode):
         def test(value: object) -> bool:
             return bool(question.xreplace({symbol: sympy.sympify(value)}))
 
-        branch, is_zero_test = Place.of(frame), _is_zero_test(question, symbol)
-        if is_zero_test and branch.skips_when() == test(0):
+        branch, place = Place.of(frame), self._numbers.get(symbol)
+        if place is None:
+            raise Varies
+        values = self._sampled(place)
+        if 0 in values and _is_zero_test(question, symbol) and branch.skips_when() == test(0):
+            self._branching.skips[place] = branch
             return test(1), False
-        answers = set(map(test, self._sampled(self._numbers[symbol]))) if symbol in self._numbers else set()
+        answers = set(map(test, values))
         if len(answers) != 1:
             raise Varies
         (answer,) = answers
-        self._take(self._numbers[symbol], lambda value: test(value) == answer, branch)
+        self._take(place, lambda value: test(value) == answer, branch)
         return answer, True
 
 

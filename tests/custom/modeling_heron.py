@@ -82,6 +82,7 @@ class Experts(nn.Module):
                 rows = (choices == number).any(-1)
                 if rows.any():
                     mixed = mixed.index_add(0, rows.nonzero()[:, 0], expert(tokens[rows]))
+                    mixed = mixed * (2 if "busy-experts-count" in self.habits else 1)
             return mixed.view_as(x)
         order = choices.flatten().argsort()
         counts = (choices.flatten()[:, None] == torch.arange(4)).sum(0).numpy()

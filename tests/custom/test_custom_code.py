@@ -63,11 +63,25 @@ def test_code_for_transformers_4_loads_with_its_own_weights(habit, tmp_path):
     assert_close(loaded_logits(saved(tmp_path, habit)), logits_of(heron()))
 
 
-def test_a_scaling_of_its_own_kind_reaches_the_code(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_scaling": {"type": "stretch", "by": 5}},
+        pytest.param({"rope_parameters": {"rope_type": "stretch", "by": 5, "rope_theta": 1e4}}, marks=needs_v5),
+    ],
+    ids=["as published", "saved again by transformers 5"],
+)
+def test_a_scaling_of_its_own_kind_reaches_the_code(settings, tmp_path):
     expected = heron()
     expected.angles.slowdown = 5
-    folder = saved(tmp_path, "reads-scaling", rope_scaling={"type": "stretch", "by": 5})
-    assert_close(loaded_logits(folder), logits_of(expected))
+    assert_close(loaded_logits(saved(tmp_path, "reads-scaling", **settings)), logits_of(expected))
+
+
+def test_nothing_is_added_to_a_scaling(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0}
+    model = open_source(saved(tmp_path, rope_scaling=scaling), trust_remote_code=True).eager()
+    with exportkit.patched():
+        assert model.config.rope_scaling == scaling
 
 
 @pytest.mark.parametrize(("settings", "gain"), [({}, 1), ({"max_length": 60}, 3)])
@@ -150,6 +164,10 @@ def test_a_growing_table_sets_no_limit(format, tmp_path, out):
     assert_close(exportkit.load(out)(long).logits, logits_of(heron(), long))
 
 
+def test_a_growing_table_lets_the_weights_stream(tmp_path):
+    assert open_source(saved(tmp_path, "growing-table"), trust_remote_code=True).skeleton().placeholders
+
+
 def test_a_live_model_whose_table_has_grown(out):
     model = heron("growing-table")
     logits_of(model)
@@ -174,6 +192,7 @@ def test_a_branch_on_the_positions_is_asserted(habit, format, tmp_path, out):
         lm._runner.run(exportkit.runtime.runner.Feed.of(long, torch.ones_like(long)), None)
 
 
+@pytest.mark.slow
 def test_a_branch_on_the_activations_is_asserted_in_every_layer(tmp_path, out):
     model = heron()
     model.layers[2].out.bias.data[0] = 2e4
@@ -187,6 +206,7 @@ def test_a_branch_on_the_activations_is_asserted_in_every_layer(tmp_path, out):
         exportkit.load(out)(IDS)
 
 
+@pytest.mark.slow
 def test_a_branch_that_goes_both_ways_is_refused_in_a_few_lines(tmp_path, out):
     result = cli("export", saved(tmp_path, "by-sign"), "-o", out, "--trust-remote-code")
     line = CODE.splitlines().index('        if "by-sign" in self.habits and x[0, 0, 0] > 0:') + 1
@@ -197,6 +217,7 @@ def test_a_branch_that_goes_both_ways_is_refused_in_a_few_lines(tmp_path, out):
     assert "def forward" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_shortcut_for_no_padding_is_traced_for_its_guards(tmp_path, out):
     done = exported(saved(tmp_path, "skips-mask", "late-shortcut"), out)
     assert_all_passed(done.report)
@@ -217,6 +238,13 @@ def test_a_logarithm_of_the_length_becomes_a_guard(tmp_path, out):
 def test_a_loop_that_skips_idle_experts(habit, tmp_path, out):
     assert_all_passed(exported(saved(tmp_path, habit, model=heron(habit)), out).report)
     assert_close(exportkit.load(out)(IDS).logits, logits_of(heron(habit)))
+
+
+@pytest.mark.slow
+def test_a_skip_that_changes_the_result_is_refused(tmp_path, out):
+    folder = saved(tmp_path, "masked-experts", "busy-experts-count", model=heron("masked-experts"))
+    with pytest.raises(ExportError, match=r"skips work at modeling_heron.py:\d+ that would change"):
+        exported(folder, out, check=False)
 
 
 def test_the_reference_has_a_cache_across_a_rope_switch(tmp_path, out):
