@@ -19,7 +19,8 @@ def read(name: str) -> str:
 
 def _ids(name: str, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
     if tokenizer is not None:
-        return torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
+        ids = torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
+        return ids[ids < min(spec.token_count, spec.vocab_size)]  # a tokenizer may be larger than the model's table
     generator = torch.Generator().manual_seed(len(name))
     return torch.randint(min(spec.token_count, spec.vocab_size), (_RANDOM_TOKENS,), generator=generator)
 
