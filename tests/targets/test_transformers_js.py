@@ -27,7 +27,7 @@ console.log(JSON.stringify([verdict, output.tolist().map((row) => row.map(Number
 IDS, MASK = tokens(2, 7), torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7])
 KNOWN = ("llama", "gpt2", "bloom", "gemma3_text", "deepseek_v3")
 UNKNOWN = ("mixtral", "falcon", "gpt_bigcode", "gemma3n_text")
-HYBRIDS = ("lfm2", "qwen3_next", "falcon_h1", "jamba")
+HYBRIDS = ("lfm2", "qwen3_next", "falcon_h1", "jamba", "deepseek_v4", "qwen4_exp_text")
 
 
 def generate(folder):
@@ -46,7 +46,8 @@ def assert_eagers_tokens(model, folder):
 @pytest.mark.parametrize("model_type", KNOWN + UNKNOWN + HYBRIDS)
 def test_a_type_gives_eagers_tokens(model_type, out):
     model = tiny_model(model_type)
-    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    if not getattr(model.config, "ple_layer_ids", None):  # whose n-grams start with that token
+        model.generation_config.eos_token_id = model.config.eos_token_id = None
     exportkit.export(model, out, target="web", variant="fp32")
     assert_eagers_tokens(model, out)
 
