@@ -100,12 +100,13 @@ class Adapter:
         indices = self._settings.get("trainable_token_indices") or self._settings.get("token_indices") or []
         return [token for each in indices.values() for token in each] if isinstance(indices, dict) else indices
 
-    def _needed_count(self, outline: transformers.PreTrainedModel, count: int, tokenizer_size: int) -> int:
+    def _needed_count(self, outline: transformers.PreTrainedModel, count: int, own: TokenizerSource | None) -> int:
         """Stored tables tell it, also where they were padded or cut. Or else the table grows to hold every token."""
         stored = [(rows, table) for name, table in tables(outline).items() for rows in self._stored_counts(name)]
         if stored:
             return next((rows for rows, table in stored if rows != len(table.weight)), count)
-        return max(count, tokenizer_size, *(token + 1 for token in self._trained_tokens()))
+        tokenizer = own.loaded if own else None
+        return max(count, len(tokenizer or ()), *(token + 1 for token in self._trained_tokens()))
 
     def fit(
         self,
@@ -123,8 +124,8 @@ class Adapter:
             text_config.num_hidden_layers = sum(end - start for start, end in ranges)
         if (count := token_count(outline)) is None:
             return []
-        tokenizer = saved.loaded if saved and saved.folder == self.checkpoint.folder else None
-        needed = self._needed_count(outline, count, 0 if tokenizer is None else len(tokenizer))
+        own = saved if saved and saved.folder == self.checkpoint.folder else None
+        needed = self._needed_count(outline, count, own)
         if needed == count:
             return []
         self._token_count = text_config.vocab_size = needed
@@ -134,7 +135,7 @@ class Adapter:
         is_trained = set(range(count, needed)) <= set(self._trained_tokens())
         if needed > count and not all(whole) and not (is_tied and is_trained):
             note += " New rows that it does not store hold the mean of the old, as in peft."
-        if needed > count and saved and tokenizer is None:
+        if needed > count and saved and not own:
             saved.notes.append(
                 "The adapter has more tokens than its base, and no tokenizer of its own. Pass the one that it was "
                 "trained with as --tokenizer."

@@ -9,7 +9,9 @@ import torch
 import transformers
 
 from exportkit.errors import InputError, brief
+from exportkit.loading.custom import libraries_for
 from exportkit.loading.hooks import alike, hooked_modules, sample_logits
+from exportkit.loading.live import eager_copy
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -44,12 +46,19 @@ def unwrapped(model: transformers.PreTrainedModel) -> transformers.PreTrainedMod
     return model.get_base_model()
 
 
+def _logits(model: transformers.PreTrainedModel, *, through_wrapper: bool = False) -> torch.Tensor | None:
+    """Of a copy, since a call may leave state in a model's own code."""
+    twin = eager_copy(model)
+    with libraries_for(twin):
+        return sample_logits(unwrapped(twin), twin if through_wrapper else None)
+
+
 def refuse_acting_wrapper(model: PeftModel) -> None:
     """The wrapper steers some adapters at each call. The reference leaves it out too, so no check would tell."""
     inner = unwrapped(model)
     is_activated = getattr(model.active_peft_config, "alora_invocation_tokens", None)  # by tokens that no sample has
     is_hooked = not {inner, *wrappers_of(model)}.isdisjoint(hooked_modules(model).values())  # each then acts alone
-    if is_activated or not (is_hooked or alike(sample_logits(inner, through=model), sample_logits(inner))):
+    if is_activated or not (is_hooked or alike(_logits(model, through_wrapper=True), _logits(model))):
         raise InputError(
             "This adapter can't be merged into the weights or traced: peft steers it from outside the model at each "
             "call, as for activated LoRA or X-LoRA. Use one that acts by its layers alone, such as plain LoRA."
@@ -82,7 +91,7 @@ def merged(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
     """The model inside a wrapper whose weights are ours to change. Raises NotMerged."""
     if not is_adapted(model):
         return model
-    hooked, expected = hooked_modules(unwrapped(model)), sample_logits(unwrapped(model))
+    hooked, expected = hooked_modules(unwrapped(model)), _logits(model)
     is_disabled = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
     shared = _untie(model)
     try:
@@ -92,6 +101,6 @@ def merged(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
     _tie_equal(shared)
     if hooked_modules(inner) != hooked:
         raise NotMerged("merging would remove or move a module that has a hook")
-    if not alike(expected, sample_logits(inner)):
+    if not alike(expected, _logits(inner)):
         raise NotMerged("merging changes the model's logits")
     return inner

@@ -111,7 +111,7 @@ class LiveSource(Source):
         if hooked_modules(inner):
             refuse_hooks_that_know_their_module(self.eager(), inner)
         if merging.is_adapted(self._model):
-            merging.refuse_acting_wrapper(live.eager_copy(self._model))
+            merging.refuse_acting_wrapper(self._model)
         # peft generates with the wrapper's settings, which are the model's unless they were set on the wrapper
         self.generation_config = getattr(self._model, "generation_config", None) or transformers.GenerationConfig()
         self.origin = Origin()

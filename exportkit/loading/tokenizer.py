@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from exportkit.contract.options import PathLike
 from exportkit.contract.tokenizer_files import SETTINGS, has_tokenizer, own_classes, template_files, tokenizer_files
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import CONFIG, Checkpoint, find
+from exportkit.loading.custom import as_in_transformers_4, why_it_fails
 from exportkit.loading.generation import stop_tokens
 from exportkit.loading.hub import cached_snapshots
 from exportkit.loading.vocabulary import token_count
@@ -26,7 +28,10 @@ Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 _PASS_YOURS = "Pass yours as `tokenizer=`."
 
 
-def _refusal(folder: Path, error: Exception) -> InputError:
+def _refusal(folder: Path, error: Exception, trust_remote_code: bool) -> InputError:
+    if trust_remote_code and own_classes(folder):
+        stated = read_json(folder / CONFIG).get("transformers_version") if (folder / CONFIG).is_file() else None
+        return InputError(f"The tokenizer in {folder} can't be loaded: {why_it_fails(error, stated)}")
     way_out = "Pass --trust-remote-code." if "trust_remote_code" in str(error) else "Repair or remove its files."
     return InputError(f"The tokenizer in {folder} can't be loaded ({brief(error)}). {way_out}")
 
@@ -37,9 +42,10 @@ def load_tokenizer(folder: Path | None, trust_remote_code: bool = False) -> Toke
         return None
     try:
         with plain_json(folder) as plain:
-            return transformers.AutoTokenizer.from_pretrained(str(plain), trust_remote_code=trust_remote_code)
+            load = partial(transformers.AutoTokenizer.from_pretrained, str(plain), trust_remote_code=trust_remote_code)
+            return as_in_transformers_4(load) if trust_remote_code else load()
     except Exception as error:
-        raise _refusal(folder, error) from error
+        raise _refusal(folder, error, trust_remote_code) from error
 
 
 def digests(folder: Path) -> dict[str, Digest]:
@@ -65,10 +71,10 @@ def tokenizer_of(checkpoint: Checkpoint, trust_remote_code: bool) -> TokenizerSo
     """Custom code names its own files, so only it can tell which to download."""
     folder = checkpoint.folder
     if checkpoint.hub_id and trust_remote_code and (classes := own_classes(folder)):
-        try:
-            names = get_class_from_dynamic_module(classes[-1], str(folder)).vocab_files_names
-        except Exception as error:
-            raise _refusal(folder, error) from error
+        names = {}
+        with suppress(Exception):  # loading the tokenizer then says why
+            load = partial(get_class_from_dynamic_module, classes[-1], str(folder))
+            names = as_in_transformers_4(load).vocab_files_names
         checkpoint.fetch(list(names.values()))
     return TokenizerSource(folder if has_tokenizer(folder) else None, trust_remote_code)
 

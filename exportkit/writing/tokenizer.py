@@ -8,11 +8,11 @@ from pathlib import Path
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from exportkit.contract.tokenizer_files import SETTINGS, VOCABULARY, data_files, own_classes, template_files
+from exportkit.contract.tokenizer_files import SETTINGS, VOCABULARY, code_files, data_files, own_classes, template_files
 from exportkit.errors import InputError, brief
 from exportkit.loading.computed import is_custom
 from exportkit.loading.source import Source
-from exportkit.loading.tokenizer import Tokenizer, load_tokenizer
+from exportkit.loading.tokenizer import Tokenizer, TokenizerSource, load_tokenizer
 from exportkit.system.files import plain_bytes, plain_json, read_json, require_inside
 from exportkit.writing.configs import write_json
 
@@ -53,6 +53,15 @@ def _save(tokenizer: Tokenizer, folder: Path) -> None:
     write_json(folder / SETTINGS, settings)
 
 
+def _has_code_that_fails(source: TokenizerSource, origin: Path) -> bool:
+    if not (source.trust_remote_code and own_classes(origin)):
+        return False
+    try:
+        return source.loaded is None
+    except InputError:
+        return True
+
+
 def is_complete(origin: Path) -> bool:
     """Whether every runtime can read this folder's tokenizer as it is."""
     has_class = (origin / SETTINGS).is_file() and "tokenizer_class" in read_json(origin / SETTINGS)
@@ -67,6 +76,8 @@ def write_tokenizer(source: Source, folder: Path) -> None:
         _save(chosen.given, folder)
     elif is_complete(origin):
         _copy_files(data_files(origin), origin, folder)
+    elif _has_code_that_fails(chosen, origin):  # it may run where the folder is used, and the summary tells of it
+        _copy_files([*data_files(origin), *code_files(origin)], origin, folder)
     elif is_custom(type(chosen.loaded)):
         _copy_with_code(chosen.loaded, origin, folder)
     else:

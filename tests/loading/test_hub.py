@@ -151,6 +151,7 @@ def test_what_transformers_has_cached_serves_offline(layout, served, go_offline,
         assert (source.notes, source.origin.revision, len(source.tokenizer.loaded)) == ([], commit, 103)
 
 
+@needs_v5  # older Hub clients keep no list of a repository's files
 def test_offline_a_file_that_would_change_the_export_is_missed_aloud(served, go_offline, checkpoint):
     served.push("me/model", checkpoint)
     huggingface_hub.snapshot_download("me/model", ignore_patterns=["*.jinja", "generation_config.json"])

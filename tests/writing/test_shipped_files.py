@@ -168,6 +168,13 @@ def test_a_tokenizer_with_its_own_code_loads_from_the_folder(vocabulary, tmp_pat
     assert shipped(live, tmp_path / "live", trust_remote_code=True).encode("Cab") == [2, 0, 1]
 
 
+def test_a_tokenizer_whose_code_cannot_run_here_is_shipped_with_the_reason(tmp_path, out):
+    small().save_pretrained(source := save_own_tokenizer(tmp_path / "source"))
+    (source / "ranks.py").write_text("import a_library_of_ranks\n")
+    assert "a_library_of_ranks" in export(source, out, trust_remote_code=True)
+    assert {"letters.tiktoken", "ranks.py", "tokenization_rank.py"} <= set(contents(out))
+
+
 @pytest.mark.slow
 def test_a_tokenizer_with_its_own_code_serves_every_command(tmp_path, out):
     small().save_pretrained(source := save_own_tokenizer(tmp_path / "source"))
