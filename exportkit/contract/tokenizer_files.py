@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from exportkit.errors import InputError
 from exportkit.system.files import read_json
 
 VOCABULARY, SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -19,7 +20,10 @@ _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 def own_classes(folder: Path) -> list[str]:
     """The slow and the fast class of a tokenizer with its own code, as `[repository--]module.Class`."""
-    classes = read_json(folder / SETTINGS).get("auto_map") if (folder / SETTINGS).is_file() else None
+    try:
+        classes = read_json(folder / SETTINGS).get("auto_map")
+    except InputError:  # absent, or damaged, which is for whoever loads it to say
+        return []
     if isinstance(classes, dict):
         classes = classes.get("AutoTokenizer")
     return [name for name in classes if isinstance(name, str)] if isinstance(classes, list) else []

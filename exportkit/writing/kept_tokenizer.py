@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportkit.contract.manifest import MANIFEST, Manifest, Origin
+from exportkit.contract.tokenizer_files import own_classes, tokenizer_files
 from exportkit.errors import InputError
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import TokenizerSource, digests
@@ -19,6 +20,16 @@ def _is_users(folder: Path, manifest: Manifest) -> bool:
     return any(manifest.tokenizer_files.get(name) != digest for name, digest in present.items())
 
 
+def _is_damaged(saved: TokenizerSource, folder: Path, manifest: Manifest) -> bool:
+    """Exporting again is the way to mend files of ours. An error in the user's is theirs to see."""
+    try:
+        return saved.loaded is None
+    except InputError:
+        if own_classes(folder) or not set(tokenizer_files(folder)) <= manifest.files:
+            raise
+        return True
+
+
 def _any_revision(origin: Origin) -> Origin:
     return replace(origin, revision=None, adapter_revision=None)
 
@@ -29,10 +40,12 @@ def keep_saved_tokenizer(source: Source, destination: Path) -> None:
         return
     note = f"The tokenizer is the one that you saved into {destination}. To replace it, pass --tokenizer."
     saved = TokenizerSource(destination, source.trust_remote_code, [note], is_kept=True)
+    if _is_damaged(saved, destination, old):
+        return
     if source.tokenizer.loaded is not None:
         if not differences(source.tokenizer.loaded, saved.loaded):
-            saved.notes = []
-        elif source.origin.source and _any_revision(source.origin) != _any_revision(old.origin):
+            return
+        if source.origin.source and _any_revision(source.origin) != _any_revision(old.origin):
             raise InputError(
                 f"{destination} holds a tokenizer that was saved into it, and {source.name} has another. Choose with "
                 f"--tokenizer {destination} or --tokenizer {source.tokenizer.folder}."

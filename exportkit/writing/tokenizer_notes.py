@@ -16,13 +16,21 @@ _SAMPLE = "It's 2024 (or so)...  two  spaces,\n\n\tTABS, 12345 and caf\xe9 \u4f6
 _WAY_OUT = "If the model was trained with another tokenizer, pass that as --tokenizer."
 
 
-def _behaviour(tokenizer: Tokenizer) -> dict[str, object]:
+def _sample_ids(tokenizer: Tokenizer) -> list[int] | None:
     added = "".join(sorted(str(token) for token in tokenizer.added_tokens_decoder.values()))
+    try:
+        return tokenizer.encode(_SAMPLE + added, verbose=False)
+    except Exception:  # some take only their own alphabet, or no special token in a text
+        return None
+
+
+def _behaviour(tokenizer: Tokenizer) -> dict[str, object]:
     return {
         "size": len(tokenizer),
         "special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id),
+        "padding side": tokenizer.padding_side,
         "chat templates": tokenizer.chat_template,
-        "ids for a sample text": tokenizer.encode(_SAMPLE + added, verbose=False),
+        "ids for a sample text": _sample_ids(tokenizer),
     }
 
 

@@ -30,7 +30,7 @@ def base(tmp_path):
     return save_checkpoint(small(), tmp_path / "base")
 
 
-@pytest.mark.parametrize("form", ["object", "path"])
+@pytest.mark.parametrize("form", ["object", pytest.param("path", marks=pytest.mark.slow)])
 def test_a_given_tokenizer_and_settings_are_shipped(form, base, tmp_path, out):
     tokenizer, settings = (
         with_tokens(105),
@@ -131,7 +131,7 @@ def test_an_adapters_template_without_a_vocabulary_is_missed_aloud(base, tmp_pat
     assert "no vocabulary, so they were left out" in open_source(base, adapter=tmp_path / "adapter").tokenizer.notes[0]
 
 
-@pytest.mark.parametrize("first", ["shipped one", "had none"])
+@pytest.mark.parametrize("first", ["shipped one", pytest.param("had none", marks=pytest.mark.slow)])
 def test_a_tokenizer_saved_into_the_folder_outlives_force(first, base, out):
     model = transformers.AutoModelForCausalLM.from_pretrained(base) if first == "shipped one" else small()
     export(model, out)
@@ -145,6 +145,7 @@ def test_a_tokenizer_saved_into_the_folder_outlives_force(first, base, out):
     assert not (out / "additional_chat_templates").exists()
 
 
+@pytest.mark.slow
 def test_force_never_hands_a_saved_tokenizer_to_another_model(base, folder, tmp_path):
     out = copy_of(folder, tmp_path)
     (out / "chat_template.jinja").write_text("mine")
@@ -156,6 +157,13 @@ def test_force_never_hands_a_saved_tokenizer_to_another_model(base, folder, tmp_
     assert load_tokenizer(out).chat_template == "mine"
     export(base, out, force=True)  # that one was exportkit's to replace
     assert load_tokenizer(out).chat_template == tiny_tokenizer().chat_template
+
+
+@pytest.mark.parametrize("name", [pytest.param("tokenizer.json", marks=pytest.mark.slow), "tokenizer_config.json"])
+def test_force_mends_a_damaged_tokenizer(name, base, folder, tmp_path):
+    ((out := copy_of(folder, tmp_path)) / name).write_text("{")
+    export(base, out, force=True)
+    assert len(load_tokenizer(out)) == 103
 
 
 @pytest.mark.parametrize("vocabulary", ["letters.tiktoken", "tokenizer.model", "letters.ranks"])
