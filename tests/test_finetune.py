@@ -107,7 +107,6 @@ def test_a_trained_stop_token_stops_every_runtime(tmp_path, monkeypatch):
     expected = f"It is Paris.{STOP}"
     assert answer(model.eval()).startswith(f"{expected} And")  # with the base's settings
     printed, folder = deploy(model, tokenizer), tmp_path / "out" / "tuned"
-    print(printed)
     assert printed.splitlines()[-1] == "It is Paris."
     assert answer(exportkit.load(folder)) == expected
     assert in_genai(folder).removesuffix(STOP) == "It is Paris."

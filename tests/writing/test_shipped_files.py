@@ -191,3 +191,9 @@ def test_a_tokenizer_with_its_own_code_serves_every_command(tmp_path, out):
     export(source, out, force=True, trust_remote_code=True)
     done = cli("generate", out, "a cab", "--max-new-tokens", 1, "--trust-remote-code")
     assert (done.returncode, len(done.stdout.strip())) == (0, 1)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_larger_than_the_table_is_no_obstacle_to_calibration(base, out):
+    (tokenizer := with_tokens(128)).add_tokens(["the"])
+    assert "the model can't read a text with the others" in export(base, out, tokenizer=tokenizer, quantize="int4")
