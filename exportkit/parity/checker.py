@@ -31,7 +31,7 @@ from exportkit.parity.weights.findings import Findings
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
-from exportkit.runtime.runner import Feed, Runner, Tensor
+from exportkit.runtime.runner import Feed, Runner
 from exportkit.tasks.probe import Probe, probe
 
 if TYPE_CHECKING:
