@@ -11,12 +11,10 @@ from transformers import cache_utils
 
 from exportkit.cache.layers import is_compressed, is_linear, is_plain, rewind, unshared, with_compression, with_states
 from exportkit.cache.walk import is_state, leaves, rebuilt, with_history
-from exportkit.compat.transformers import CACHE_HAS_LAYERS, CACHE_HAS_LINEAR_LAYERS, IS_V5
-from exportkit.contract.state import CONVOLUTION, KEY, RECURRENT, VALUE
+from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5
 from exportkit.errors import InputError
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-HELD_ROLES = (KEY, VALUE, CONVOLUTION, RECURRENT) if CACHE_HAS_LINEAR_LAYERS else (KEY, VALUE)
 
 
 class ListCache:

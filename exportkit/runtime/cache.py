@@ -22,10 +22,11 @@ import transformers
 from transformers import cache_utils
 
 from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
-from exportkit.cache.traceable import HELD_ROLES, TraceableCache
+from exportkit.cache.traceable import TraceableCache
 from exportkit.cache.walk import State, in_model_order, rebuilt, state_of
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
+from exportkit.contract.state import COMPRESSED, COMPRESSION_TAIL, UNKNOWN
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
 from exportkit.runtime.held import HeldState
@@ -236,8 +237,13 @@ class ExportedCache(cache_utils.Cache):
         """An empty cache of the same kind, if that can hold the contents."""
         if type(given) is cache_utils.DynamicCache:
             return new_cache(self._config)
-        if type(given) is TraceableCache and all(slot.role in HELD_ROLES for slot in self._spec.slots):
-            return TraceableCache()
+        roles = {slot.role for slot in self._spec.slots}
+        if type(given) is TraceableCache and (self._spec.is_plain or (IS_V5 and UNKNOWN not in roles)):
+            empty = TraceableCache()
+            for slot in self._spec.slots:
+                if slot.role in (COMPRESSED, COMPRESSION_TAIL):
+                    empty.get_compression_tail(slot.layer)  # which gives the layer its kind
+            return empty
         if type(given) is cache_utils.StaticCache and IS_V5:
             sizes = [
                 each.max_cache_len for each in given.layers if hasattr(each, "max_cache_len") and not each.is_sliding

@@ -207,7 +207,8 @@ class FlatDecoder(torch.nn.Module):
         def after_decoder(_: object, args: object, output: Sequence[Tensor]) -> None:
             seen["decoder"] = output[0]
 
-        if (head := self.model.get_output_embeddings()) is not None:
+        head = self.model.get_output_embeddings()
+        if head is not None and (self._options.logits == "last" or self._options.hidden_states):
             add_hook_before(head, before_head, hooks)
         if self._options.hidden_states and self.model.base_model is not self.model:
             add_hook_after(self.model.base_model, after_decoder, hooks)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.interop
 
 SCRIPT = """
 import json, sys
-import datasets, exportkit, lm_eval, transformers
+import datasets, exportkit, lm_eval, pyarrow, transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
@@ -28,7 +28,7 @@ prompts = [("Once upon", stops), ("A longer prompt than that", stops), ("Beams",
 rows = [{"question": f"{n} and {n}?", "choices": [str(2 * n), "none", "a few"], "answer": 0} for n in range(6)]
 task = {
     "task": "sums", "output_type": "multiple_choice", "test_split": "test",
-    "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(rows)},
+    "custom_dataset": lambda **_: {"test": datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="sums")},
     "doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer",
     "metric_list": [{"metric": "acc"}],
 }
@@ -56,7 +56,7 @@ def test_hflm_gives_eagers_results(model_type, options, tmp_path, out):
     paths = [CACHE.parent, CACHE / "lm_eval"]
     offline = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
     done = run_python("-c", SCRIPT, checkpoint, out, env=offline)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr[-1500:]
     for ours, theirs in json.loads(done.stdout.splitlines()[-1]):
         assert ours.pop("generate_until") == theirs.pop("generate_until")
         assert len(ours["task"]) == 18
