@@ -1,10 +1,13 @@
 """Layouts and roles."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 from exportkit.contract import state
+from exportkit.contract.signature import Port
 from exportkit.contract.state import Slot, role_of
 
 
@@ -22,6 +25,16 @@ def test_a_fixed_state_is_whole_at_every_length():
     assert layout.sized(1, 0) == layout.sized(1, 9) == buffer.shape
     assert layout.filled(buffer, 1) is layout.newest(buffer, 1) is buffer
     assert not layout.can_crop
+
+
+def test_a_grouped_state_has_an_entry_for_each_group_begun():
+    layout = Slot(0, "compressed_state_indexer", (None, 3), group=4).layout
+    assert [layout.sized(2, length)[1] for length in (0, 1, 4, 5, 8)] == [0, 1, 1, 2, 2]
+    assert layout.filled(torch.ones(2, 9, 3), 5).shape == layout.sized(2, 5)
+    port = Port("past", "float32", layout.sized("batch", "tokens"))
+    assert port.axes == ("batch", "tokens_by_4", 3)
+    assert copy.deepcopy(port).shape({"batch": 2, "tokens": 5}) == (2, 2, 3)
+    assert (layout.sequence_axis, layout.can_crop) == (None, False)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,21 @@ def test_layouts_and_reductions_are_right_at_other_sizes():
     assert_right_at_other_sizes(function)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_rounding_to_8_bits_is_exact_at_every_value_and_tie(dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    values = values[values.isfinite()].sort().values
+    ties = (values[1:] + values[:-1]) / 2
+    beyond = values[-1] * torch.tensor([1.01, 1.05, 1.1, -2, math.inf, math.nan])
+    x = torch.cat([values, ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1]), beyond])
+    (actual,) = lowered(lambda x: (x.to(dtype).float(),), x, free=(0,))(x)
+    np.testing.assert_array_equal(actual, x.to(dtype).float().numpy())
+
+
+def test_copysign_sees_the_sign_of_a_zero():
+    compared(torch.copysign, torch.ones(6), torch.tensor([0.0, -0.0, math.inf, -math.inf, 1e-45, -1e-45]))
+
+
 def test_complex_numbers_are_right_at_other_sizes():
     def function(x):
         z = torch.view_as_complex(x.unflatten(-1, (4, 2)))

@@ -47,8 +47,11 @@ WITHOUT_ITS_PATCH = {
     "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
     "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
     "strict-attributes": (AssertionError, "the write was lost"),
+    "compression-groups": (AssertionError, "Guard failed: input_ids.* <= 3"),
+    "two-stage-indexer": (AssertionError, "Guard failed: .* > 6"),
+    "ngram-start": (AssertionError, "the first n-grams hold token 0"),
 }
-COSTLY = ("scans", "sparse-indexer", "linear-cache")
+COSTLY = ("scans", "sparse-indexer", "linear-cache", "compression-groups", "two-stage-indexer")
 
 
 @pytest.mark.parametrize("patch", slow_if(PATCHES, lambda patch: patch.name in COSTLY), ids=lambda patch: patch.name)

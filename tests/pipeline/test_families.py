@@ -2,7 +2,8 @@
 
 import onnx
 import pytest
-from helpers import assert_all_passed, assert_close, operators, slow_if, tokens
+import torch
+from helpers import assert_all_passed, assert_close, operators, save_checkpoint, slow_if, tokens
 
 import exportkit
 from models import table
@@ -95,12 +96,38 @@ def test_writes_through_a_view_are_kept(out):
     assert_all_passed(exportkit.export(model, out).report)
 
 
+def test_a_refusal_gives_the_true_reason(out):
+    with pytest.raises(exportkit.ExportError, match="returns no cache"):
+        exportkit.export(tiny_model("openai-gpt"), out)
+
+
 @pytest.mark.parametrize(
-    ("model_type", "reason"), [("openai-gpt", "returns no cache"), ("qwen4_text", "one entry per token")]
+    ("model_type", "reason"),
+    [
+        ("gemma3n_text", "answers differently from embeddings"),
+        ("gemma4_text", "can't run on embeddings alone"),
+        ("deepseek_v4", "can't run on embeddings alone"),
+    ],
 )
-def test_a_refusal_gives_the_true_reason(model_type, reason, out):
-    with pytest.raises(exportkit.ExportError, match=reason):
-        exportkit.export(tiny_model(model_type), out)
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_model_that_needs_its_ids_is_refused_embeddings_unchecked_too(model_type, reason, saved, out, tmp_path):
+    model = tiny_model(model_type)
+    source = save_checkpoint(model, tmp_path / "source") if saved else model
+    with pytest.raises(exportkit.ExportError, match=f"{reason}.*without --inputs-embeds"):
+        exportkit.export(source, out, inputs_embeds=True, check=False)
+
+
+@pytest.mark.parametrize("kind", slow_if(["longrope", "yarn"], lambda kind: kind == "yarn"))
+def test_phimoe_switches_its_scale(kind, out):
+    factors = {"short_factor": [1 + n / 4 for n in range(8)], "long_factor": [2.0 + n for n in range(8)]}
+    rope = {"rope_type": kind, "rope_theta": 1e4, "original_max_position_embeddings": 8, "factor": 64.0}
+    rope |= {"short_mscale": 1.1, "long_mscale": 1.4} | (factors if kind == "longrope" else {})
+    model = tiny_model("phimoe", num_hidden_layers=1, rope_parameters=rope)
+    report = exportkit.export(model, out).report
+    assert_all_passed(report)
+    assert "rope-switch" in [each.name for each in report.scenarios]
+    options = {"max_new_tokens": 8, "min_new_tokens": 8}
+    assert torch.equal(exportkit.load(out).generate(tokens(1, 5), **options), model.generate(tokens(1, 5), **options))
 
 
 def test_every_type_has_a_config_and_a_new_one_shows_as_untried(monkeypatch):
