@@ -7,9 +7,18 @@ import itertools
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit.compat.torch import Args, Function, Kwargs
+from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves
 
 Tensor = torch.Tensor
+
+_OUT_OF_PLACE: dict[Function, Function] = {
+    Tensor.add_: Tensor.add,
+    Tensor.sub_: Tensor.sub,
+    Tensor.mul_: Tensor.mul,
+    Tensor.floor_divide_: Tensor.floor_divide,
+    Tensor.remainder_: Tensor.remainder,
+}
+_FACTORIES = (torch.full, torch.tensor, torch.as_tensor)  # these make a real tensor of a size
 
 
 def _tensor_split(input: Tensor, indices: list[int], dim: int = 0) -> tuple[Tensor, ...]:
@@ -32,7 +41,14 @@ def _unflatten(input: Tensor, dim: int, sizes: list[int]) -> Tensor:
 
 
 class Respelling(TorchFunctionMode):
-    """Meanwhile, those calls are made of others."""
+    """Meanwhile, those calls are made of others.
+
+    To this tracer a size is a tensor, so `total = length; total += past` would change `length` too. Here it does not.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: dict[int, Tensor] = {}  # by id
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -45,4 +61,12 @@ class Respelling(TorchFunctionMode):
             func = _repeat_interleave
         elif func in (torch.unflatten, Tensor.unflatten):
             func = _unflatten
-        return func(*args, **kwargs)
+        elif func in _OUT_OF_PLACE and id(args[0]) in self._sizes:
+            func = _OUT_OF_PLACE[func]
+        result = func(*args, **kwargs)
+        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        is_arithmetic = bool(operands) and all(id(each) in self._sizes for each in operands)
+        if isinstance(result, torch.Size) or func is Tensor.size or (is_arithmetic and func not in _FACTORIES):
+            sizes = result if isinstance(result, torch.Size) else [result]
+            self._sizes |= {id(each): each for each in sizes if isinstance(each, Tensor) and not each.ndim}
+        return result

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from exportkit.cache.walk import State
-from exportkit.compat.torch import add_hook_after, add_hook_before
+from exportkit.compat.torch import add_hook_after, add_hook_before, uncompiled
 from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
@@ -28,6 +28,8 @@ from exportkit.contract.signature import (
 )
 from exportkit.contract.state import Fixed
 from exportkit.errors import InputError
+from exportkit.loading import merging
+from exportkit.loading.hooks import hooked_modules
 from exportkit.loading.tables import forgetting, own_modules
 from exportkit.patching.engine import patched_for_tracing
 from exportkit.patching.torchscript import Respelling
@@ -62,6 +64,18 @@ def as_arguments(signature: Signature, by_input: Sequence[object]) -> tuple[obje
     return (*by_input[:others], tuple(by_input[others:]))
 
 
+def _inside_wrappers(given: torch.nn.Module) -> transformers.PreTrainedModel:
+    """peft's and torch.compile's wrappers hide which arguments a model takes, such as its positions."""
+    outer = uncompiled(given)
+    model = merging.unwrapped(outer)
+    wrappers = {given, *(merging.wrappers_of(outer) if merging.is_adapted(outer) else ())} - {model}
+    if wrappers and not wrappers.isdisjoint(hooked_modules(given).values()):
+        raise InputError("FlatDecoder leaves out a wrapper's hooks. Register them on the transformers model inside it.")
+    if merging.is_adapted(outer):
+        merging.refuse_acting_wrapper(outer)
+    return model
+
+
 class FlatDecoder(torch.nn.Module):
     """forward(input_ids, attention_mask, position_ids, *states) returns (logits, *states).
 
@@ -82,6 +96,7 @@ class FlatDecoder(torch.nn.Module):
         super().__init__()
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"FlatDecoder takes a model from AutoModelForCausalLM, not {type(model).__name__}.")
+        model = _inside_wrappers(model)
         self.model: transformers.PreTrainedModel = model
         self.training = False
         self._options = GraphOptions(logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
@@ -157,7 +172,9 @@ class FlatDecoder(torch.nn.Module):
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
         mask = self._probe.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
-        with forgetting(self._own_modules), ExitStack() as hooks:
+        # Dynamo only records a write to a module, and its export makes none
+        is_written = not (torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting())
+        with forgetting(self._own_modules if is_written else ()), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
             output = call(self.model, self._probe.cache.fill(self._all_states(state), past), **inputs)
         logits = output["logits"]

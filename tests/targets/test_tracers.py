@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import transformers
 from helpers import assert_all_passed, assert_close, cli, needs_v5, save_checkpoint, slow_if
 
 import exportkit
 from exportkit import ExportError, FlatDecoder, InputError
-from models.tiny import tiny_model
+from models.tiny import save_custom_decoder, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 slow = pytest.mark.slow
@@ -67,6 +68,51 @@ def test_a_call_in_training_mode_has_no_dropout():
     logits = flat(*inputs)[0].detach()
     assert flat.eval() is flat and model.training
     assert_close(logits, model.eval()(inputs[0]).logits)
+
+
+def test_an_adapter_is_traced_with_its_positions_and_without_its_dropout(tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5, init_lora_weights=False)
+    model = peft.get_peft_model(small(), settings)
+    assert_all_passed(exportkit.check(traced(FlatDecoder(model, hidden_states=True), "old-onnx", tmp_path), model))
+    model.register_forward_hook(lambda module, args, output: output)
+    with pytest.raises(InputError, match="a wrapper's hooks"):
+        FlatDecoder(model)
+
+
+@pytest.mark.parametrize("tracer", slow_if(TRACERS, lambda tracer: tracer != "old-onnx"))
+def test_a_models_own_code_is_traced(tracer, tmp_path):
+    source = save_custom_decoder(tmp_path / "lantern")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
+    assert_all_passed(exportkit.check(traced(FlatDecoder(model), tracer, tmp_path), model))
+
+
+@slow
+def test_strict_export_leaves_nothing_on_a_models_own_module(tmp_path):
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.last = x
+            return x
+
+    model = small()
+    model.model.norm = torch.nn.Sequential(model.model.norm, own := Remembering())
+    flat = FlatDecoder(model)
+    before = getattr(own, "last", None)
+    traced(flat, "strict", tmp_path)
+    assert getattr(own, "last", None) is before
+
+
+def test_the_old_tracer_takes_a_size_for_a_number(tmp_path):
+    def change(module, args, output):
+        length = total = output.shape[1] + 0
+        total += 2
+        total *= 3
+        total //= 2
+        return output * (total - (length + 2) * 3 // 2 + 1)
+
+    model = small()
+    model.model.norm.register_forward_hook(change)
+    assert_all_passed(exportkit.check(traced(FlatDecoder(model), "old-onnx", tmp_path), model, scenarios="decode"))
 
 
 def test_the_names_are_those_of_an_export():
