@@ -19,6 +19,7 @@ from exportkit.runtime.runner import Feed, Memory, Output, Runner
 from exportkit.tasks.probe import is_models_own
 
 _PERTURBED_RUNS = 2
+_RUNS_FOR_A_TIE, _SAME_JUMP = 10, 0.05
 NOT_FINITE = "eager's own output holds a NaN or an infinity"
 
 
@@ -163,10 +164,12 @@ def tiled_disagreement(eager: EagerRunner, scenario: Scenario, reference: Refere
     return record(eager, short).why_not_run or _forgetting(eager, scenario, reference)
 
 
-def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -> dict[str, float]:
+def own_rounding(
+    eager: EagerRunner, scenario: Scenario, reference: Reference, seeds: Sequence[int] = range(_PERTURBED_RUNS)
+) -> dict[str, float]:
     """By tensor: how far rounding alone moves eager on these tokens. Some inputs amplify it a hundredfold."""
     by_step: list[dict[str, Difference]] = []
-    for seed in range(_PERTURBED_RUNS):
+    for seed in seeds:
         eager.restart()
         with eager.rounding_differently(seed):
             outputs = play(eager, scenario, reference.past(scenario, eager.probed.spec))
@@ -175,3 +178,15 @@ def own_rounding(eager: EagerRunner, scenario: Scenario, reference: Reference) -
                 differences(output, expected, step.feed, eager.probed.spec, False) for step, output, expected in turns
             ]
     return {name: max(step[name].error for step in by_step) for name in by_step[0]}
+
+
+def same_jump(
+    eager: EagerRunner, scenario: Scenario, reference: Reference, tensor: str, error: float
+) -> dict[str, float]:
+    """The own rounding of a further run that moves this tensor by this very error, if there is one.
+
+    A near tie, in a top-k or where the model rounds its activations, tips in only some runs, and always as far.
+    """
+    seeds = range(_PERTURBED_RUNS, _PERTURBED_RUNS + _RUNS_FOR_A_TIE) if math.isfinite(error) else ()
+    runs = (own_rounding(eager, scenario, reference, [seed]) for seed in seeds)
+    return next((run for run in runs if math.isclose(run.get(tensor, 0.0), error, rel_tol=_SAME_JUMP)), {})

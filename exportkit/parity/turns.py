@@ -16,7 +16,7 @@ from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.fixed_mask import take_with_fixed_mask, takes_fixed_mask
-from exportkit.parity.reference import Reference, own_rounding, play, record, take, tiled_disagreement
+from exportkit.parity.reference import Reference, own_rounding, play, record, same_jump, take, tiled_disagreement
 from exportkit.parity.scenarios import Scenario
 from exportkit.parity.shipped import is_refused, play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
@@ -30,6 +30,7 @@ ScenarioMaker = Callable[
     [DecoderSpec, int], list[Scenario]
 ]  # the scenarios for a model, and for one draw of their tokens
 _DRAWS = 3
+_MOST_TIES = 3  # scenarios of one check. Where more are far off, no time goes into looking for near ties
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class _Case:
         return [
             index for index, step in enumerate(steps) if index and (step is steps[-1] or step.feed.kept.shape[1] > 1)
         ]
+
+    @property
+    def is_far_off(self) -> bool:
+        return self.evidence.error > self.tolerance.limit
 
     @contextmanager
     def _attempting(self, label: str) -> Iterator[None]:
@@ -114,11 +119,16 @@ class _Case:
                 with self._attempting(label := f"{step.name}, with a mask of fixed length"):
                     self._note(index, label, take_with_fixed_mask(graph, step, past), graph)
 
-    def eager_turn(self, eager: EagerRunner) -> None:
+    def eager_turn(self, eager: EagerRunner, may_be_a_tie: bool) -> None:
         eager.restart()
         self._swap(eager, self.graph_caches, "eager on the graph's")
         if self.evidence.error > self.tolerance.quiet:
             self.evidence.rounding = own_rounding(eager, self.scenario, self.reference)
+        if may_be_a_tie and self.is_far_off and (wrong := self.evidence.first_unexplained(self.tolerance)):
+            tensor, rounding = wrong[1], self.evidence.rounding
+            error = max(step.differences[tensor].error for step in self.evidence.steps)
+            for name, each in same_jump(eager, self.scenario, self.reference, tensor, error).items():
+                rounding[name] = max(rounding[name], each)
         if self.scenario.tiled and (wrong := self.evidence.first_unexplained(self.tolerance)):
             count = self.evidence.steps.index(wrong[0]) + 1
             self.reference.why_not_run = tiled_disagreement(eager, self.scenario, self.reference, count)
@@ -208,9 +218,10 @@ def _played(
     if any(case.graph_caches or case.evidence.error > subject.tolerance.quiet for case in live):
         progress.step("Running the eager model on the graph's caches")
         eager = open_eager()
+        are_few = sum(case.is_far_off for case in live) <= _MOST_TIES
         for case in live:
             with _stopping(case.scenario):
-                case.eager_turn(eager)
+                case.eager_turn(eager, may_be_a_tie=are_few)
         eager.close()
     return cases
 

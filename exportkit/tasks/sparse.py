@@ -31,7 +31,7 @@ def group_sizes(
 
 def sparse_thresholds(config: transformers.PretrainedConfig, slots: Sequence[Slot]) -> dict[str, int | None]:
     """The lengths at which a first group is complete, and from which an indexer has to choose."""
-    settings = vars(config)
+    settings = {name: value for name, value in vars(config).items() if type(value) is int and value > 0}
     lengths: dict[str, int | None] = {f"{COMPRESSION}-{slot.group}": slot.group for slot in slots if slot.group > 1}
     lengths["sparse-pool"] = settings.get("index_pool_size")
     if budget := settings.get("index_topk"):

@@ -146,6 +146,14 @@ def test_a_model_that_takes_padding_to_be_on_the_left_keeps_its_answers(target, 
 
 
 @pytest.mark.slow
+def test_an_activation_that_rounds_the_other_way_is_no_fault(exported):
+    """With these tokens, one of Kolibri's values lies on the border between two of NVFP4's."""
+    model, folder = exported("kolibri1_1")
+    for seed, name in ((14, "long-prompt"), (21, "decode")):
+        assert_all_passed(exportkit.check(folder, model, seed=seed, scenarios=name))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", UNLIKE)
 @torch.no_grad()
 def test_every_length_and_every_split_is_right(model_type, exported):
