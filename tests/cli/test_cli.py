@@ -100,3 +100,14 @@ def test_bench_reports_both_sides(folder):
 def test_patches_lists_each_one_and_whether_it_applies():
     found = {line.split()[0]: line.split()[1] for line in cli("patches").stdout.splitlines() if len(line.split()) > 1}
     assert all(found[patch.name] == ("applies" if patch.applies else "skipped") for patch in PATCHES)
+
+
+def test_the_tokenizer_and_the_settings_that_are_named_ship(checkpoint, tmp_path, out):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<done>"])
+    tokenizer.save_pretrained(tmp_path / "given")
+    transformers.GenerationConfig(eos_token_id=len(tokenizer) - 1).save_pretrained(tmp_path / "given")
+    options = ["--tokenizer", tmp_path / "given", "--generation-config", tmp_path / "given" / "generation_config.json"]
+    assert cli("export", checkpoint, "-o", out, "--no-check", *options).returncode == 0
+    stop = json.loads((out / "generation_config.json").read_text())["eos_token_id"]
+    assert transformers.AutoTokenizer.from_pretrained(out).decode(stop) == "<done>"
