@@ -78,5 +78,7 @@ def linear_scan(
         return state.contiguous(), output
 
     inputs = [each.transpose(0, 1).contiguous() for each in (query, key, value, decay, beta) if each is not None]
+    if torch.is_grad_enabled():  # torch can't derive a scan's backward pass at varying sizes, and torch.onnx would try
+        state, inputs = state.detach(), [each.detach() for each in inputs]
     state, outputs = scan(step, state.contiguous(), inputs)
     return outputs.transpose(0, 1), state

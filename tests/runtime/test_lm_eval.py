@@ -18,6 +18,7 @@ import json, sys
 import datasets, exportkit, lm_eval, pyarrow, transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 checkpoint, folder = sys.argv[1:]
 pairs = [("The sky is", " blue"), ("The sky is", " green"), ("", "No context"), ("A b c " * 20, "past the length")]
@@ -39,11 +40,13 @@ def results(model, batch_size):
         kind: getattr(lm, kind)([Instance(kind, {}, each, index) for index, each in enumerate(arguments)])
         for kind, arguments in (("loglikelihood", pairs), ("loglikelihood_rolling", texts), ("generate_until", prompts))
     }
-    samples = lm_eval.simple_evaluate(lm, tasks=[dict(task)], bootstrap_iters=0)["samples"]["sums"]
+    only_ours = TaskManager(include_defaults=False)
+    samples = lm_eval.simple_evaluate(lm, tasks=[dict(task)], task_manager=only_ours)["samples"]["sums"]
     return found | {"task": [score for sample in samples for score, _ in sample["filtered_resps"]]}
 
 eager = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation="eager")
-print(json.dumps([[results(model, size) for model in (exportkit.load(folder), eager)] for size in (1, 3, "auto")]))
+models = (exportkit.load(folder, threads=1), eager)
+print(json.dumps([[results(model, size) for model in models] for size in (1, 3, "auto")]))
 """
 
 
