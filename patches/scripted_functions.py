@@ -5,7 +5,8 @@ import torch
 
 @torch.jit.script
 def in_pairs(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(x.size(0), -1, 2).sum(-1)
+    rows, _ = x.shape
+    return x.reshape(rows, -1, 2).sum(-1)
 
 
 class Pairs(torch.nn.Module):

@@ -51,16 +51,15 @@ _Layer: Any = getattr(cache_utils, "DynamicLayer", ListLayer)
 
 
 def _copied(layer: Any) -> Any:
-    """A layer of a hybrid's cache as one of ours. That keeps its whole history, so a sliding one is padded."""
+    """A layer of another cache as one of ours. That keeps its whole history, so a sliding one is padded."""
     made = _Layer()
     if is_linear(layer):
         made = with_states(unshared(layer), 1)
     elif is_compressed(layer):
         made = with_compression(unshared(layer))
     if is_state(getattr(layer, "keys", None)):
-        made.keys, made.values = (
-            with_history(each, 2, int(layer.get_seq_length())) for each in (layer.keys, layer.values)
-        )
+        length = int(layer.get_seq_length())  # a static layer has room for more
+        made.keys, made.values = (with_history(each[:, :, :length], 2, length) for each in (layer.keys, layer.values))
         made.is_initialized = True
     return made
 
@@ -218,7 +217,7 @@ class TraceableCache(_Base):
         given: Any = cache if past_key_values is None else past_key_values
         if hasattr(given, "to_eager") and not given.is_croppable:  # a loaded hybrid's, whose tuples are not all pairs
             given = given.to_eager()
-        if not all(map(is_plain, getattr(given, "layers", ()))):
+        if any(not is_plain(layer) or getattr(layer, "is_sliding", False) for layer in getattr(given, "layers", ())):
             made.layers.extend(map(_copied, given.layers))
             return made
         for layer_idx, (keys, values, *_) in enumerate(() if given is None else given):

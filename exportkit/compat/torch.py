@@ -64,6 +64,12 @@ def add_hook_after(module: torch.nn.Module, hook: Function, undo: ExitStack) -> 
     _add_hook(module, "_forward_hooks", hook, undo)
 
 
+def takes_part_in_loading(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` runs code of this module's own."""
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooks) or not type(module)._load_from_state_dict.__module__.startswith("torch.")
+
+
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """A module's own parameters and buffers, with those that are registered as None."""
     return {**module._parameters, **module._buffers}

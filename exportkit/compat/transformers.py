@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers import cache_utils
+from transformers import cache_utils, modeling_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The packages whose code runs in a stock model. Any other is the model's own. `kernels` wraps transformers 5's layers.
@@ -22,6 +22,7 @@ CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ e
 DTYPE_ARGUMENT = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
 
 CACHE_HAS_LAYERS = hasattr(cache_utils, "DynamicLayer")
+RUNS_LOADING_HOOKS = hasattr(modeling_utils, "_load_state_dict_into_model")
 CACHE_IS_MODULE = issubclass(cache_utils.Cache, torch.nn.Module)
 CACHE_HAS_LINEAR_LAYERS = hasattr(cache_utils, "LinearAttentionLayer")
 CACHE_HAS_COMPRESSED_LAYERS = hasattr(cache_utils, "DynamicCompressedLayer")

@@ -29,6 +29,7 @@ class DecoderSpec:
     context_length: int | None = None  # the positions that the config states. Most models run on past them
     attention_heads: int = 1
     sees_later_padding: bool = False  # padding after a token changes its result, so such a call is never split
+    has_own_loss: bool = False  # for `labels`, the model gives another than the next-token cross-entropy
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 from exportkit.contract.options import PathLike, as_path
+from exportkit.contract.tokenizer_files import has_tokenizer
 from exportkit.errors import InputError, brief
-from exportkit.loading.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, find
+from exportkit.loading.checkpoint import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Checkpoint, find
 from exportkit.loading.hub import Location, cached_snapshots
 from exportkit.loading.merging import refuse_acting_wrapper
 from exportkit.loading.stored import pickled_headers, stored_tensors
@@ -39,6 +40,10 @@ def refuse_adapter_task(name: str, task: object) -> None:
 def _weights_file(checkpoint: Checkpoint) -> Path | None:
     """None if the folder holds no whole adapter."""
     return checkpoint.first_of(_WEIGHTS) if (checkpoint.folder / ADAPTER_CONFIG).is_file() else None
+
+
+def _has_companions(checkpoint: Checkpoint) -> bool:
+    return has_tokenizer(checkpoint.folder) or (checkpoint.folder / GENERATION_CONFIG).is_file()
 
 
 class Adapter:
@@ -68,6 +73,14 @@ class Adapter:
         except InputError as error:
             raise InputError(f"Can't find the base of the adapter {self.name}: {error} Or pass {way_out}") from error
 
+    def companion(self, trust_remote_code: bool) -> Checkpoint:
+        """Where its tokenizer and settings are. peft saves a named adapter in a subfolder, below them."""
+        own = self.checkpoint
+        if _has_companions(own):
+            return own
+        above = own.repository(with_code=trust_remote_code) if own.location else Checkpoint(own.folder.parent)
+        return above if above and _has_companions(above) and not (above.folder / CONFIG).is_file() else own
+
     def _is_made_for(self, base: Checkpoint) -> bool:
         named, location = as_path(self._base_name), Location.parse(self._base_name)
         if named.exists():
@@ -79,12 +92,16 @@ class Adapter:
     def notes_on_base(self, base: Checkpoint) -> list[str]:
         if base is self.checkpoint:
             return ["The adapter in the model's own folder was applied, as transformers applies it."]
+        notes = []
+        if (base.folder / ADAPTER_CONFIG).is_file() and base.folder != self.checkpoint.folder:
+            notes.append(f"The adapter in {base.name} itself was left out, and {self.name} was applied in its place.")
         if not self._base_name or self._is_made_for(base):
-            return []
+            return notes
         named = "@".join(filter(None, (self._base_name, self._base_revision)))
         return [
+            *notes,
             f"The adapter's config names {named} as its base, and it was applied to {base.pinned_name}. Unless those "
-            "have the same weights, this is not the model that was trained."
+            "have the same weights, this is not the model that was trained.",
         ]
 
     @cached_property
@@ -113,18 +130,19 @@ class Adapter:
         outline: transformers.PreTrainedModel,
         config: transformers.PretrainedConfig,
         saved: TokenizerSource | None,
+        is_its_own: bool,
     ) -> list[str]:
         """Size the vocabulary, and make `config` describe the adapted model. Returns notes.
 
-        `outline` is the base. `saved` is None for an adapter in the model's own folder: transformers resizes nothing
-        for the tokenizer there.
+        `outline` is the base. `saved` is the tokenizer, the adapter's own or the base's. It is None for an adapter in
+        the model's own folder: transformers resizes nothing for the tokenizer there.
         """
         text_config = config.get_text_config()
         if ranges := self._settings.get("layer_replication"):
             text_config.num_hidden_layers = sum(end - start for start, end in ranges)
         if (count := token_count(outline)) is None:
             return []
-        own = saved if saved and saved.folder == self.checkpoint.folder else None
+        own = saved if is_its_own else None
         needed = self._needed_count(outline, count, own)
         if needed == count:
             return []

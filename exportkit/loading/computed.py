@@ -114,12 +114,13 @@ def _fill_unloaded(model: transformers.PreTrainedModel, values: dict[Place, obje
         setattr(model.get_submodule(path), name, values[path, name])
 
 
-class _Sparing(TorchFunctionMode):
+class Sparing(TorchFunctionMode):
     """Leaves out each write to these tensors, or to a view of one."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._storages = set(map(self._storage, tensors))
+        self.has_spared = False
 
     @staticmethod
     def _storage(tensor: torch.Tensor) -> int:
@@ -130,8 +131,10 @@ class _Sparing(TorchFunctionMode):
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        target = args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
-        if is_in_place(func) and isinstance(target, torch.Tensor) and self._storage(target) in self._storages:
+        first = args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
+        target = first if is_in_place(func) else kwargs.get("out")
+        if isinstance(target, torch.Tensor) and self._storage(target) in self._storages:
+            self.has_spared = True
             return target
         return func(*args, **kwargs)
 
@@ -141,7 +144,7 @@ def _initialize_the_rest(model: transformers.PreTrainedModel, initialize: Callab
     for module in model.modules():
         if hasattr(module, "original_inv_freq") and not hasattr(module, "compute_default_rope_parameters"):
             mark_as_initialized(module)  # transformers would take it for a rotary module of its own kind
-    with _Sparing(loaded.values()):
+    with Sparing(loaded.values()):
         initialize()
     for (path, name), tensor in loaded.items():
         if getattr(module := model.get_submodule(path), name) is not tensor:

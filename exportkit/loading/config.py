@@ -40,6 +40,8 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers
     if not path.is_file():
         if (checkpoint.folder / ADAPTER_CONFIG).is_file():
             raise InputError(f"{checkpoint.name} is an adapter. Pass its base model, and this as --adapter.")
+        if named := ", ".join(sorted(each.parent.name for each in checkpoint.folder.glob(f"*/{ADAPTER_CONFIG}"))):
+            raise InputError(f"{checkpoint.name} has its adapters in subfolders: {named}. Pass one of those.")
         if any(checkpoint.folder.glob("*.gguf")) or "gguf" in (checkpoint.hub_id or "").lower():
             raise InputError(f"{checkpoint.name} is GGUF, which exportkit can't read. Export the original checkpoint.")
         raise InputError(f"{checkpoint.name} has no config.json. Pass a folder written by save_pretrained().")

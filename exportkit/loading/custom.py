@@ -7,7 +7,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -18,18 +18,20 @@ from packaging.version import InvalidVersion, Version
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from exportkit.compat.legacy import CONFIG_DEFAULTS
-from exportkit.compat.transformers import IS_V5
-from exportkit.errors import brief
+from exportkit.compat.torch import takes_part_in_loading
+from exportkit.compat.transformers import IS_V5, RUNS_LOADING_HOOKS
+from exportkit.errors import InputError, brief
+from exportkit.loading.computed import Sparing
 from exportkit.loading.tables import own_modules, shrink_grown_tables
 from exportkit.patching.engine import for_loading, restored, unpatched
-from exportkit.patching.legacy import GIVEN_SCALING
+from exportkit.patching.legacy import BESIDE_SCALING, GIVEN_SCALING
 from exportkit.patching.removed_names import with_removed_names
 from exportkit.system.own_code import place_of
 
 Result = TypeVar("Result")
 
 _OLDEST = Version("4.47.1")  # that exportkit runs on
-_READ_FROM_CONFIG = re.compile(r"\b(?:config|cfg|args)\.(\w+)")
+_READ_FROM_CONFIG = re.compile(r"""\b(?:config|cfg|args)(?:\.|,\s*["'])(\w+)""")  # as an attribute, or by `getattr`
 
 
 def libraries_for(model: torch.nn.Module) -> AbstractContextManager[None]:
@@ -37,13 +39,21 @@ def libraries_for(model: torch.nn.Module) -> AbstractContextManager[None]:
     return restored() if own_modules(model) else unpatched()
 
 
-def run_once(model: torch.nn.Module, length: int) -> None:
-    """A pass without a cache, for what it leaves on the model."""
-    ids = torch.ones(1, length, dtype=torch.long)
-    optional = {"attention_mask": ids, "position_ids": ids.cumsum(1) - 1, "use_cache": False}
+def run_once(model: torch.nn.Module, length: int) -> torch.Tensor:
+    """The logits of a pass without a cache."""
+    positions = torch.arange(length)[None]
+    ids = positions % 4
+    optional = {"attention_mask": torch.ones_like(ids), "position_ids": positions, "use_cache": False}
     accepted = inspect.signature(model.forward).parameters
     with libraries_for(model), torch.no_grad():
-        model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})
+        return model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})[0]
+
+
+def writes_to_weights(model: torch.nn.Module) -> bool:
+    """Whether a first pass would, as one that rescales them does. This pass leaves them as they are."""
+    with suppress(Exception), Sparing(model.parameters()) as sparing:  # probing the model says why it fails
+        run_once(model, 2)
+    return sparing.has_spared
 
 
 def as_if_unused(model: torch.nn.Module) -> None:
@@ -72,10 +82,29 @@ def import_model_code(config: transformers.PretrainedConfig, auto_class: type, f
     if "rope_parameters" in source:  # it knows transformers 5, and what that makes of the setting
         vars(config).pop(GIVEN_SCALING, None)
     moved = getattr(config, "rope_parameters", None) or {}
-    former = CONFIG_DEFAULTS | {name: moved[name] for name in ("rope_theta", "partial_rotary_factor") if name in moved}
-    for name in set(_READ_FROM_CONFIG.findall(source)) & set(former):
+    former = {name: CONFIG_DEFAULTS[name] for name in _READ_FROM_CONFIG.findall(source) if name in CONFIG_DEFAULTS}
+    former |= {name: moved[name] for name in BESIDE_SCALING if name in moved and name in source}
+    for name in former:
         if not hasattr(config, name):
             setattr(config, name, former[name])
+
+
+def refuse_skipped_hooks(name: str, model: torch.nn.Module) -> None:
+    """Later versions load a tensor at a time, and leave out a module's own part in `load_state_dict`."""
+    hooked = next(filter(takes_part_in_loading, own_modules(model)), None)
+    if hooked is None or RUNS_LOADING_HOOKS:
+        return
+    before = {key: tensor.clone() for key, tensor in (*model.named_parameters(), *model.named_buffers())}
+    with suppress(Exception), torch.no_grad():
+        model.load_state_dict(model.state_dict(), strict=False)
+        after = dict(model.named_parameters()) | dict(model.named_buffers())
+        if all(torch.equal(after[key], tensor) for key, tensor in before.items()):
+            return
+    raise InputError(
+        f"The code of {name} changes weights as they are loaded, in {type(hooked).__name__}, and transformers "
+        f"{transformers.__version__} does not run that in full. Install one that does: "
+        f"pip install transformers=={_OLDEST}."
+    )
 
 
 def _version_to_try(stated: object) -> str:

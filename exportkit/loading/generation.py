@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from pydantic import TypeAdapter, ValidationError
 
+from exportkit.compat.torch import tree_map_only
 from exportkit.contract.options import PathLike, as_path
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint, find
@@ -88,12 +92,21 @@ def saved_generation_config(
     return settings
 
 
+def as_json_holds(settings: transformers.GenerationConfig) -> transformers.GenerationConfig:
+    """A copy with plain numbers for those of numpy and torch, and with `sequence_bias` as a list."""
+    plain = copy.copy(settings)
+    if isinstance(bias := getattr(settings, "sequence_bias", None), dict):
+        plain.sequence_bias = [[list(tokens), each] for tokens, each in bias.items()]
+    vars(plain).update(tree_map_only((np.generic, np.ndarray, torch.Tensor), lambda each: each.tolist(), vars(plain)))
+    return plain
+
+
 def given_generation_config(
     given: PathLike | transformers.GenerationConfig, replaced: transformers.GenerationConfig
 ) -> transformers.GenerationConfig:
     """From the object, a JSON file of any name, or the folder or Hub id that holds one."""
     if isinstance(given, transformers.GenerationConfig):
-        return _in_place_of(replaced, json.loads(given.to_json_string()), "`generation_config`")
+        return _in_place_of(replaced, json.loads(as_json_holds(given).to_json_string()), "`generation_config`")
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"`generation_config` takes a path or a GenerationConfig, not {type(given).__name__}.")
     path = as_path(given)

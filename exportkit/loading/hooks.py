@@ -14,6 +14,7 @@ import transformers
 
 from exportkit.compat.torch import ForwardHook, Function, hooks_after, hooks_before
 from exportkit.errors import InputError
+from exportkit.loading.computed import Sparing
 from exportkit.loading.vocabulary import token_count
 
 Module = torch.nn.Module
@@ -46,7 +47,8 @@ def carry_hooks(wrappers: Sequence[Module], model: Module) -> None:
 def _on_original(hook: Function, original: Module, _copy: Module, *arguments: object) -> object:
     attributes = dict(vars(original))
     try:
-        return hook(original, *arguments)
+        with Sparing(original.parameters()):
+            return hook(original, *arguments)
     finally:
         vars(original).clear()
         vars(original).update(attributes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,15 @@ from exportkit.loading.adapter import Adapter, find_parts, refuse_adapter_task
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from exportkit.loading.computed import computing_tensors, differing_buffer, is_custom, without_weights
 from exportkit.loading.config import auto_class, read_config
-from exportkit.loading.custom import as_if_unused, has_model_code, import_model_code, why_it_fails
-from exportkit.loading.generation import saved_generation_config
+from exportkit.loading.custom import (
+    as_if_unused,
+    has_model_code,
+    import_model_code,
+    refuse_skipped_hooks,
+    why_it_fails,
+    writes_to_weights,
+)
+from exportkit.loading.generation import as_json_holds, saved_generation_config
 from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.placeholders import streamed
 from exportkit.loading.quantized import (
@@ -40,6 +48,7 @@ from exportkit.patching.engine import for_loading
 from exportkit.system.files import plain_json
 
 ModelLike = PathLike | torch.nn.Module
+_CUSTOM_GENERATE = "custom_generate/generate.py"  # with trust_remote_code, transformers runs it as `generate`
 _LOADING = threading.Lock()  # from_pretrained swaps functions of torch and transformers while it runs
 
 
@@ -75,12 +84,13 @@ class Source(ABC):
                 self.notes.append(note)
             return None
 
-    def _describe(self, model_class: type, dtypes: set[str]) -> None:
+    def _describe(self, model_class: type, dtypes: set[str], replaced: Iterable[str]) -> None:
+        """`replaced` are the attributes that the model has besides those of its class."""
         stored = " and ".join(sorted(dtypes))
         self.notes = [f"The source has {stored} weights, which were upcast to fp32 on loading."] if dtypes else []
         if self.config.get_text_config() is not self.config:
             self.notes.append(f"Only the text decoder of this multimodal {self.config.model_type} model was exported.")
-        own = {name for each in model_class.__mro__ if is_custom(each) for name in vars(each)}
+        own = {name for each in model_class.__mro__ if is_custom(each) for name in vars(each)} | set(replaced)
         if steps := [name for name in STEPS_OF_GENERATE if name in own]:
             self.notes.append(
                 f"The model has its own {' and '.join(steps)}, which no graph holds. The export generates as "
@@ -108,26 +118,29 @@ class LiveSource(Source):
             auto_class(self.name, self.config, False)
         if inner.get_output_embeddings() is None and not inner.can_generate():
             raise InputError(f"{self.name} has no language-model head. Load it with AutoModelForCausalLM.")
+        self._shares = not writes_to_weights(live.eager_copy(inner))  # its copies, with the caller's model
         if hooked_modules(inner):
             refuse_hooks_that_know_their_module(self.eager(), inner)
         if merging.is_adapted(self._model):
             merging.refuse_acting_wrapper(self._model)
         # peft generates with the wrapper's settings, which are the model's unless they were set on the wrapper
-        self.generation_config = getattr(self._model, "generation_config", None) or transformers.GenerationConfig()
+        settings = getattr(self._model, "generation_config", None) or transformers.GenerationConfig()
+        self.generation_config = as_json_holds(settings)
         self.origin = Origin()
         self.parameter_count = sum(parameter.numel() for parameter in inner.parameters())
         self.tokenizer = live_tokenizer(inner, self.generation_config, trust_remote_code)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-        self._describe(type(inner), {names[each.dtype] for each in inner.parameters() if each.dtype in names})
+        dtypes = {names[each.dtype] for each in inner.parameters() if each.dtype in names}
+        self._describe(type(inner), dtypes, vars(inner))
         self.notes += _doubts(inner, next(iter(folders_at_hand(inner)), None))
 
     def eager(self) -> transformers.PreTrainedModel:
-        model = merging.unwrapped(live.eager_copy(self._model))
+        model = merging.unwrapped(live.eager_copy(self._model, share=self._shares))
         carry_hooks(self._wrappers, model)
         return model
 
     def merged(self) -> transformers.PreTrainedModel:
-        model = self._merge(live.eager_copy(self._model, share=not merging.is_adapted(self._model)))
+        model = self._merge(live.eager_copy(self._model, share=self._shares and not merging.is_adapted(self._model)))
         if model is None:
             model = self.eager()
         else:
@@ -176,17 +189,21 @@ class CheckpointSource(Source):
                 f"files hold {size:,} bytes. Download it again, or correct config.json."
             )
         tuned = adapter.checkpoint if adapter and adapter.checkpoint is not checkpoint else None
-        self.generation_config = saved_generation_config(checkpoint, self.config, tuned)
-        self.tokenizer = saved_tokenizer(checkpoint, tuned, trust_remote_code)
+        companion = adapter.companion(trust_remote_code) if adapter and tuned else None
+        self.generation_config = saved_generation_config(checkpoint, self.config, companion)
+        self.tokenizer = saved_tokenizer(checkpoint, companion, trust_remote_code)
         self.origin = Origin(checkpoint.name, checkpoint.revision, *((tuned.name, tuned.revision) if tuned else ()))
         names = {"BF16": "bf16", "F16": "fp16"}
-        self._describe(
-            self._class, {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
-        )
+        dtypes = {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
+        has_generate = trust_remote_code and checkpoint.fetch([_CUSTOM_GENERATE])[0].is_file()
+        self._describe(self._class, dtypes, ["generate"] if has_generate else [])
         self.notes += [*checkpoint.notes, *(tuned.notes if tuned else ())]
+        if companion and companion is not tuned:
+            self.notes.append(f"The adapter's tokenizer and generation settings were looked for in {companion.name}.")
         if adapter:
+            is_its_own = companion is not None and self.tokenizer.folder == companion.folder
             self.notes += adapter.notes_on_base(checkpoint)
-            self.notes += adapter.fit(outline, self.config, self.tokenizer if tuned else None)
+            self.notes += adapter.fit(outline, self.config, self.tokenizer if tuned else None, is_its_own)
 
     def _outline(self, builder: type[transformers.AutoModel]) -> transformers.PreTrainedModel:
         """The model without its weights."""
@@ -265,6 +282,7 @@ class CheckpointSource(Source):
             note = account_for(self.name, unused, model, self.config)
             if note not in self.notes:
                 self.notes.append(note)
+        refuse_skipped_hooks(self.name, model)
         use_eager_code(model)
         return model.requires_grad_(False).eval()
 

@@ -21,9 +21,10 @@ from exportkit.compat.transformers import LIBRARIES
 from exportkit.loading.computed import constructed, plain_attributes, tensors_in
 
 Module = torch.nn.Module
-Run = Callable[[int], object]  # a forward pass on this many tokens
+Run = Callable[[int], Any]  # a forward pass on this many tokens
 
 _LONGEST = 4096  # no pass is made to outgrow a longer table. It stays as it is, and its length becomes a guard
+_COMPARED = 16  # tokens
 
 
 def own_modules(model: Module) -> list[Module]:
@@ -110,7 +111,10 @@ def _is_same(first: object, second: object) -> bool:
 
 
 def shrink_grown_tables(model: Module, run: Run) -> None:
-    """For a copy of a model that its owner has used: what growing changes goes back to what `__init__` gave it."""
+    """For a copy of a model that its owner has used: what growing changes goes back to what `__init__` gave it.
+
+    Unless that changes the logits, which `run` gives: the table is then more than the first one made longer.
+    """
     own = set(own_modules(model))
     held = {path: _Snapshot.of(module) for path, module in model.named_modules() if module in own}
     tensors = {(path, name): tensors_in(each) for path in held for name, each in held[path].attributes.items()}
@@ -136,3 +140,12 @@ def shrink_grown_tables(model: Module, run: Run) -> None:
                 setattr(before.module, name, fresh[path, name])
             elif hasattr(before.module, name):
                 delattr(before.module, name)
+    if outgrown:
+        with forgetting(own):
+            shrunk = run(_COMPARED)
+        with forgetting(own):
+            for each in held.values():
+                each.restore()
+            is_same = torch.allclose(run(_COMPARED), shrunk, rtol=1e-5, atol=1e-5)
+        for each in () if is_same else held.values():
+            each.restore()

@@ -27,7 +27,7 @@ _CACHE = "transformers.cache_utils:DynamicCache"
 _CONFIG = "transformers.configuration_utils:PretrainedConfig"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 GIVEN_SCALING = "rope_scaling"  # among a config's attributes, where the property of that name hides it
-_NO_PART_OF_SCALING = ("rope_theta", "partial_rotary_factor")
+BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")  # transformers 5 moves them into `rope_parameters`
 _STILL_THERE = "this transformers still has them"
 
 
@@ -41,13 +41,41 @@ def _rope_scaling(original: property) -> property:
         if GIVEN_SCALING in vars(config) or not is_complete(config):
             vars(config)[GIVEN_SCALING] = scaling
         original.__set__(config, copy.deepcopy(scaling))
+        _pass_on(config)
 
     return property(as_given, give)
 
 
+def _pass_on(config: transformers.PretrainedConfig) -> None:
+    """What code for transformers 4 has set on a finished config reaches the library's own rotary modules."""
+    own = vars(config)
+    if GIVEN_SCALING in own and is_complete(config):
+        beside = {name: own[name] for name in BESIDE_SCALING if name in own}
+        own["rope_parameters"] = (own.get("rope_parameters") or {"rope_type": "default"}) | beside
+
+
+class _BesideScaling:
+    """An attribute like any other, but for being passed on."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, config: transformers.PretrainedConfig | None, _: type) -> object:
+        if config is None or self._name not in vars(config):
+            raise AttributeError(self._name)
+        return vars(config)[self._name]
+
+    def __set__(self, config: transformers.PretrainedConfig, value: object) -> None:
+        vars(config)[self._name] = value
+        _pass_on(config)
+
+    def __delete__(self, config: transformers.PretrainedConfig) -> None:
+        del vars(config)[self._name]
+
+
 def _as_in_4(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
     """The `rope_scaling` of a config that transformers 5 has saved."""
-    scaling = {name: value for name, value in (parameters or {}).items() if name not in _NO_PART_OF_SCALING}
+    scaling = {name: value for name, value in (parameters or {}).items() if name not in BESIDE_SCALING}
     if scaling in ({}, {"rope_type": "default"}):
         return None
     return ({"type": scaling["rope_type"]} if "rope_type" in scaling else {}) | scaling
@@ -176,6 +204,7 @@ LOADING = (
         (
             Replace(f"{_CONFIG}.__post_init__", _keeping_settings),
             Replace(f"{_CONFIG}.validate", _unless_custom),
+            *(Replace(f"{_CONFIG}.{name}", to(_BesideScaling(name)), new=True) for name in BESIDE_SCALING),
             Replace(f"{_MODEL}.get_expanded_tied_weights_keys", _tied_as_in_4),
             Replace(f"{_MODEL}.init_weights", _init_weights),
             Replace(f"{MODELS}:*.tie_weights", _tie_weights),

@@ -18,6 +18,7 @@ _OUT_OF_PLACE: dict[Function, Function] = {
     Tensor.floor_divide_: Tensor.floor_divide,
     Tensor.remainder_: Tensor.remainder,
 }
+_SCATTERS = (torch.scatter, Tensor.scatter, Tensor.scatter_)
 _FACTORIES = (torch.full, torch.tensor, torch.as_tensor)  # these make a real tensor of a size
 
 
@@ -61,6 +62,8 @@ class Respelling(TorchFunctionMode):
             func = _repeat_interleave
         elif func in (torch.unflatten, Tensor.unflatten):
             func = _unflatten
+        elif func in _SCATTERS and isinstance(args[-1], bool):  # the tracer has no such form for a truth value
+            args = (*args[:-1], torch.full_like(args[2], int(args[-1])).to(args[0].dtype))
         elif func in _OUT_OF_PLACE and id(args[0]) in self._sizes:
             func = _OUT_OF_PLACE[func]
         result = func(*args, **kwargs)

@@ -27,7 +27,7 @@ from exportkit.precision.quantizer import Quantizer
 from exportkit.precision.streaming import Streaming
 from exportkit.tasks import texts
 from exportkit.tasks.probe import probe
-from exportkit.tasks.trials import require_embeddings_suffice, with_padding_tried
+from exportkit.tasks.trials import require_embeddings_suffice, with_loss_tried, with_padding_tried
 from exportkit.tracing.program import trace_for_onnx, trace_in_full
 
 Given = TypeVar("Given", bound=Source | Product)
@@ -48,7 +48,7 @@ class Stage(Generic[Given, Made]):
 def _probe(job: Job, source: Source) -> Probed:
     progress.step("Probing the model")
     skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.merged())
-    probed = with_padding_tried(skeleton.model, probe(skeleton.model))
+    probed = with_loss_tried(skeleton.model, with_padding_tried(skeleton.model, probe(skeleton.model)))
     if job.options.inputs_embeds:
         require_embeddings_suffice(skeleton.model, probed)
     return Probed(skeleton, probed)

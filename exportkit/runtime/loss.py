@@ -58,7 +58,7 @@ class Loss:
             raise InputError(f"num_items_in_batch must be one number, not {num_items_in_batch!r}.") from error
         return cls(targets, ignore_index, divisor)
 
-    def warn_of_differences(self, kept: Tensor, config: transformers.PretrainedConfig) -> None:
+    def warn_of_differences(self, kept: Tensor, config: transformers.PretrainedConfig, has_own: bool) -> None:
         """Where the result is not eager's. `kept` says which of the tokens with logits are no padding."""
         if bool(((self.targets != self.ignore_index) & ~kept).any()):
             warnings.warn(
@@ -66,9 +66,15 @@ class Loss:
                 f"Set them to {self.ignore_index}: those of the padding, and of the first token after it.",
                 stacklevel=5,
             )
-        for name in _TRAINING_TERMS:
-            if getattr(config, name, None):
-                warnings.warn(f"The loss is the cross-entropy alone, without the term for {name}.", stacklevel=5)
+        terms = [name for name in _TRAINING_TERMS if getattr(config, name, None)]
+        for name in terms:
+            warnings.warn(f"The loss is the cross-entropy alone, without the term for {name}.", stacklevel=5)
+        if has_own and not terms:
+            warnings.warn(
+                "The loss is the next-token cross-entropy, and the exported model computes another. If that does not "
+                "shift its labels, pass them as `shift_labels` too.",
+                stacklevel=5,
+            )
 
     def __call__(self, logits: Tensor) -> Tensor:
         reduction = "mean" if self.divisor is None else "sum"

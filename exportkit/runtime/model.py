@@ -61,6 +61,7 @@ class ExportedModel(GeneratingModule):
         super().__init__()
         self._manifest, self.name_or_path = manifest, str(folder)
         self.config, self.generation_config = read_config(folder), read_generation_config(folder)
+        self._caches_by_default = getattr(self.config, "use_cache", True)
         self._runner = open_folder(folder, manifest, settings)
         if verify and not settings.is_cpu and isinstance(self._runner, OnnxRunner):
             require_verified(folder, manifest, settings, self._runner.session, self._runner.embedder)
@@ -116,14 +117,15 @@ class ExportedModel(GeneratingModule):
                 )
             feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
             require_appending(cache_position, feed)
-            if use_cache is False and attention_mask is None and bool((feed.positions.diff() != 1).any()):
+            is_off = use_cache is False or (use_cache is None and given is None and not self._caches_by_default)
+            if is_off and attention_mask is None and bool((feed.positions.diff() != 1).any()):
                 raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
             loss = None
             if labels is not None:
                 keep = keep or tokens.shape[1]  # also from a graph with --logits last
                 kept = feed.kept[:, -keep:] if picked is None else feed.kept[:, picked]
                 loss = Loss.of(labels, kept.shape, self._manifest.spec.vocab_size, **for_loss)
-                loss.warn_of_differences(kept, self.config)
+                loss.warn_of_differences(kept, self.config, self._manifest.spec.has_own_loss)
             with torch_threads(self._torch_threads):
                 logits, hidden = run_in_chunks(self._runner, self._manifest, feed, held, self._shared, keep)
             logits = logits if picked is None else logits[:, picked]

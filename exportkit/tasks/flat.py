@@ -176,7 +176,7 @@ class FlatDecoder(torch.nn.Module):
         is_written = not (torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting())
         with forgetting(self._own_modules if is_written else ()), ExitStack() as hooks:
             hidden = self._watch(hooks, attention_mask)
-            output = call(self.model, self._probe.cache.fill(self._all_states(state), past), **inputs)
+            output = call(self.model, self._cache(state, past), **inputs)
         logits = output["logits"]
         if self._options.logits == "last" and "head" not in hidden:
             logits = last_unmasked(logits, attention_mask)
@@ -189,6 +189,9 @@ class FlatDecoder(torch.nn.Module):
 
     def _tokens(self, first: Tensor) -> dict[str, Tensor]:
         return {"inputs_embeds" if self._options.inputs_embeds else "input_ids": first}
+
+    def _cache(self, state: State, past: int) -> transformers.Cache | None:
+        return self._probe.cache.fill(self._all_states(state), past)
 
     def _all_states(self, state: State) -> State:
         """A copy of each fixed-size state, which a model may overwrite in place."""

@@ -208,7 +208,7 @@ def _run(model: transformers.PreTrainedModel, libraries: Libraries) -> Probe:
         short, long = _prefill(model, 2, lengths[0]), _prefill(model, 3, lengths[1])
     with libraries(), forgetting(own_modules(model)):
         config = model.config.get_text_config()
-        max_positions = _position_table(model, config)
+        max_positions = None if growing else _position_table(model, config)  # a table grows by the length
         groups = group_sizes(returned_cache(short), config, lambda cache: _prefill(model, 1, 2, cache=cache))
     cache = returned_cache(short)
     slots = _slots(cache, returned_cache(long), lengths, groups)

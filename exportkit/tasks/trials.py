@@ -1,4 +1,4 @@
-"""Short runs of the unpatched model that rule out a way of feeding it. What they miss, the check still finds."""
+"""Short runs of the unpatched model that show how it may be fed, and what it does with `labels`."""
 
 from __future__ import annotations
 
@@ -41,6 +41,23 @@ def with_padding_tried(model: transformers.PreTrainedModel, probed: Probe) -> Pr
                 raise
             return probed  # it has no answer that splitting a call could change
     return replace(probed, spec=replace(probed.spec, sees_later_padding=_differ(padded, plain)))
+
+
+def with_loss_tried(model: transformers.PreTrainedModel, probed: Probe) -> Probe:
+    """Note whether the model has a loss of its own, as one that does not shift its labels does."""
+    ids = _ids(probed)
+    inputs = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(_TOKENS)[None], "use_cache": False}
+    with trying(model, probed):
+        try:
+            output = call(model, None, input_ids=ids, labels=ids, **inputs)
+        except Exception as error:
+            if not is_models_own(error):
+                raise
+            return probed  # it has no loss to differ from
+    if (loss := output.get("loss")) is None:
+        return probed
+    usual = torch.nn.functional.cross_entropy(output["logits"][0, :-1].float(), ids[0, 1:])
+    return replace(probed, spec=replace(probed.spec, has_own_loss=_differ(loss, usual)))
 
 
 def require_embeddings_suffice(model: transformers.PreTrainedModel, probed: Probe) -> None:

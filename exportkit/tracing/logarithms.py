@@ -88,7 +88,7 @@ for _name in _ARITHMETIC:
     setattr(_OfSize, f"__r{_name}__", _lifted(lambda self, other, name=_name: getattr(operator, name)(other, self)))
 for _function in (math.ceil, math.floor, math.trunc, round):
     setattr(_OfSize, f"__{_function.__name__}__", _lifted(_function))
-for _conversion in (bool, int, float, operator.index):
+for _conversion in (bool, int, float, operator.index, hash, str):
     setattr(_OfSize, f"__{_conversion.__name__}__", _converting(_conversion))
 
 

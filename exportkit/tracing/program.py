@@ -21,6 +21,7 @@ from exportkit.contract.signature import Signature, decoder_signature
 from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import state_key
 from exportkit.errors import ExportError, ExportkitError
+from exportkit.loading.computed import is_custom
 from exportkit.patching.engine import patched
 from exportkit.patching.scan import as_one_operator
 from exportkit.tasks.flat import FlatDecoder, as_arguments, dynamic_axes
@@ -33,7 +34,7 @@ from exportkit.tracing.own_code import MarkingOwnCode, callers, is_own_code
 from exportkit.tracing.sampling import admitted_positions, require_idle_skips, take_samples
 from exportkit.tracing.sizes import B, S, Sizes, T
 from exportkit.tracing.splitting import Parts, own_code_allows_parts
-from exportkit.tracing.twins import Twin, find_twins, standing_in
+from exportkit.tracing.twins import Twin, alike_without_cache, find_twins, standing_in
 from exportkit.tracing.values import Answering, Branching, Kind, NeedsSamples
 
 _GENERAL = Region()
@@ -69,7 +70,15 @@ class Trace:
         return Sizes({port: nodes[port.name].meta["val"] for port in self.signature.inputs})
 
 
-class _ForOnnx(FlatDecoder):
+class _AsCalled(FlatDecoder):
+    """Where there is no past, custom code gets no cache, as from its users. It may take another path for that."""
+
+    def _cache(self, state: State, past: int) -> transformers.Cache | None:
+        is_first = type(past) is int and past == 0
+        return None if is_first and is_custom(type(self.model)) else super()._cache(state, past)
+
+
+class _ForOnnx(_AsCalled):
     """Leaves out the twins' states, and embeds token ids itself so that the lookup shares the graph's weights."""
 
     def __init__(
@@ -113,7 +122,7 @@ class _Tracer:
 
     def __init__(self, model: torch.nn.Module, probed: Probe) -> None:
         self._model, self._probed = model, probed
-        self._plain = FlatDecoder(model, _probe=probed)
+        self._plain = _AsCalled(model, _probe=probed)
         self._layers = {id(layer) for layer in decoder_layers(model).values()}
         self._branching = Branching()
         self._reuses_layers = True
@@ -167,7 +176,11 @@ class _Tracer:
     def _twins(self, region: Region, padded: bool) -> dict[str, Twin]:
         example = self._example(self._plain, region)
         try:
-            return find_twins(self._model, self._probed, example, self._answering(example, region, padded, False))
+            answering = self._answering(example, region, padded, traced=False)
+            twins = find_twins(self._model, self._probed, example, answering)
+            if twins and region.past == 0 and is_custom(type(self._model)):
+                return alike_without_cache(twins, self._model, self._probed, example, answering)
+            return twins
         except ExportkitError:
             raise
         except Exception:  # the code needs a size as a plain int: tracing each layer shows if and where that matters

@@ -38,7 +38,11 @@ class Twin:
 
 
 def _recorded(
-    model: torch.nn.Module, probed: Probe, inputs: tuple[torch.Tensor, ...], answering: AbstractContextManager[object]
+    model: torch.nn.Module,
+    probed: Probe,
+    inputs: tuple[torch.Tensor, ...],
+    answering: AbstractContextManager[object],
+    has_cache: bool = True,
 ) -> tuple[Recorder, transformers.utils.ModelOutput]:
     recorder = Recorder(decoder_layers(model))
     ids, mask, positions, *states = inputs
@@ -51,7 +55,7 @@ def _recorded(
         recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
         seen = probed.model_mask(mask, ids.shape[1])
         with answering:
-            return call(model, cache, input_ids=ids, attention_mask=seen, position_ids=positions)
+            return call(model, cache if has_cache else None, input_ids=ids, attention_mask=seen, position_ids=positions)
 
     try:
         with patched(), forgetting(own_modules(model)), torch.no_grad():
@@ -93,6 +97,19 @@ def find_twins(
             layers = dict(zip(template.cache_layers, recording.cache_layers, strict=True))
             twins[recording.name] = Twin(template.name, layers)
     return twins
+
+
+def alike_without_cache(
+    twins: dict[str, Twin],
+    model: torch.nn.Module,
+    probed: Probe,
+    inputs: tuple[torch.Tensor, ...],
+    answering: AbstractContextManager[object],
+) -> dict[str, Twin]:
+    """Those of the twins that also do what their templates do when the model is given no cache."""
+    recorder, _ = _recorded(model, probed, inputs, answering, has_cache=False)
+    events = {recording.name: recording.events for recording in recorder.recordings}
+    return {name: twin for name, twin in twins.items() if events.get(name) == events.get(twin.template)}
 
 
 class _StandIn(torch.nn.Module):

@@ -15,6 +15,7 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -36,6 +37,10 @@ Reads = dict["Place", set[Any]]  # the truth values or the numbers that each pla
 
 _TRUTHS = ("__bool__", "__contains__", "is_nonzero", "equal", "allclose")
 _NUMBERS = ("item", "tolist", "numpy")
+_MASK = r"[\w.]+(?:\[[^][]*\])*|\([^()]*\)"
+_ASKS_FOR_ANY = re.compile(
+    rf"(?P<negated>not )?(?:(?P<receiver>{_MASK})\.any\(\)|torch\.any\((?P<argument>[^(),]*)\))(?:\.item\(\))?"
+)
 
 
 class Place(NamedTuple):
@@ -52,14 +57,32 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.span[0]}"
 
-    def skips_when(self) -> bool | None:
-        """If this is the test of an `if` in a loop with nothing to do on one side: the test's value on that side."""
+    def _skip(self) -> tuple[ast.expr, bool, list[ast.stmt]] | None:
+        """If this is the test of an `if` in a loop with nothing to do on one side: the test, its value on that side,
+        and the work of the other."""
         tree = ast.parse("".join(linecache.getlines(self.file)))
-        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For))
-        for test in (node for loop in loops for node in loop.body if isinstance(node, ast.If)):
-            if test.lineno == self.span[0] and not test.orelse and not isinstance(test.test, ast.BoolOp):
-                return isinstance(test.body[0], ast.Continue)
+        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
+            for index, node in enumerate(loop.body):
+                if isinstance(node, ast.If) and node.lineno == self.span[0] and not node.orelse:
+                    continues = isinstance(node.body[0], ast.Continue)
+                    return node.test, continues, loop.body[index + 1 :] if continues else node.body
         return None
+
+    def skips_when(self) -> bool | None:
+        """The value on which a loop skips its work, if this is such a test, with one condition."""
+        skip = self._skip()
+        return None if skip is None or isinstance(skip[0], ast.BoolOp) else skip[1]
+
+    def skips_empty_mask(self) -> bool:
+        """Whether this asks if a mask has any rows and nothing else, and if not, skips work that uses that mask."""
+        if (skip := self._skip()) is None:
+            return False
+        test, continues, work = skip
+        asked = _ASKS_FOR_ANY.fullmatch(ast.unparse(test))
+        if asked is None or bool(asked["negated"]) != continues:
+            return False
+        mask = ast.unparse(ast.parse(asked["receiver"] or asked["argument"]))
+        return any(ast.unparse(node) == mask for statement in work for node in ast.walk(statement))
 
 
 class Kind(NamedTuple):
@@ -82,6 +105,10 @@ def _read_by_own_code(func: Function) -> Place | None:
         return None
     frame = asker()
     return Place.of(frame) if frame and is_own_code(frame) else None
+
+
+def _is_truth(func: Function, args: Args) -> bool:
+    return func.__name__ in _TRUTHS or (func.__name__ == "item" and args[0].dtype == torch.bool)
 
 
 class Reading(TorchFunctionMode):
@@ -129,7 +156,7 @@ class NeverSkipping(TorchFunctionMode):
         place, result = _read_by_own_code(func), func(*args, **kwargs or {})
         if place not in self._places:
             return result
-        if func.__name__ in _TRUTHS:
+        if _is_truth(func, args):
             return True
         counts: list[object] = [count or _Unskipped() for count in np.ravel(result).tolist()]
         return {"item": counts[0], "tolist": counts, "numpy": _as_array(counts)}[func.__name__]
@@ -187,7 +214,7 @@ class Answering(TorchFunctionMode):
         place, kwargs = _read_by_own_code(func), kwargs or {}
         if place is None or not (self._is_traced or self._branching.samples):
             return func(*args, **kwargs)
-        if func.__name__ not in _TRUTHS:
+        if not _is_truth(func, args):
             return self._number(place, args[0], func) if self._is_traced else func(*args, **kwargs)
         try:
             return self._truth(place, _condition(func.__name__, args, kwargs))
@@ -218,8 +245,7 @@ class Answering(TorchFunctionMode):
     def _truth(self, place: Place, condition: Tensor) -> bool:
         values = self._sampled(place)
         if len(values) != 1:
-            asks_for_any = ".any(" in linecache.getline(place.file, place.span[0] or 0)
-            if values and asks_for_any and place.skips_when() is not None:
+            if values and place.skips_empty_mask():
                 self._branching.skips[place] = place
                 return True
             raise Varies

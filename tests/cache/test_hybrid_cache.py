@@ -109,3 +109,10 @@ def test_a_loaded_export_reads_it_and_writes_it_back(model_type, exported):
     assert state_of(cache).keys() == own.state.keys()
     assert_continues(model, cache)
     assert_continues(model, TraceableCache.from_legacy_cache(own))
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+def test_a_cache_that_is_past_its_window_keeps_its_length(model_type):
+    model = tiny_model(model_type, sliding_window=4)
+    with torch.no_grad():
+        assert_continues(model, TraceableCache.from_legacy_cache(model(IDS[:, :6]).cache))

@@ -31,7 +31,8 @@ def unit(x):
 
 
 def turn(x, angles):
-    first, second = x.reshape(x.size(0), x.size(1), x.size(2), 2, -1).unbind(3)
+    batch, heads, length, _ = x.shape
+    first, second = x.reshape(batch, heads, length, 2, -1).unbind(3)
     return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
 
@@ -52,6 +53,8 @@ class Angles(nn.Module):
             if new == total:
                 self.stretch = max(2 ** math.ceil(math.log(total / self.switch, 2)), 1)
             speeds = speeds / self.stretch
+        if "logarithm-key" in self.habits:
+            speeds = speeds / {1: 2}.get(max(math.ceil(math.log2(total / self.switch)), 0), 1)
         if "switch" in self.habits:
             speeds = torch.where(positions.max() >= self.switch, speeds / 3, speeds)
         if "tensor-branch" in self.habits and positions.max() >= self.switch:
@@ -80,6 +83,8 @@ class Experts(nn.Module):
             mixed = torch.zeros_like(tokens)
             for number, expert in enumerate(self.experts):
                 rows = (choices == number).any(-1)
+                if "full-experts" in self.habits and rows.any() & (rows.sum() < 700):
+                    mixed = mixed.index_add(0, rows.nonzero()[:, 0], tokens[rows])
                 if rows.any():
                     mixed = mixed.index_add(0, rows.nonzero()[:, 0], expert(tokens[rows]))
                     mixed = mixed * (2 if "busy-experts-count" in self.habits else 1)
@@ -166,6 +171,12 @@ class Heron(PreTrainedModel):
         elif "late-shortcut" in habits and total > self.config.switch:
             visible = visible & (torch.arange(total) > 9)
         x, angles, kept = self.embed(input_ids), self.angles(position_ids, new, total), []
+        if "long-first-step" in habits and past_key_values is None and new > self.config.switch:
+            x = 2 * x
+        if "rare-first-step" in habits and past_key_values is None and (input_ids > 200).any():
+            x = 2 * x
+        if "rare-token" in habits and (input_ids > 200).any().item():
+            x = 2 * x
         for layer, past in zip(self.layers, pasts, strict=True):
             x, present = layer(x, angles, visible, past)
             kept.append(present)

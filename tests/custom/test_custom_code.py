@@ -77,6 +77,50 @@ def test_a_scaling_of_its_own_kind_reaches_the_code(settings, tmp_path):
     assert_close(loaded_logits(saved(tmp_path, "reads-scaling", **settings)), logits_of(expected))
 
 
+THETA = """
+import copy
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+build = Angles.__init__
+def with_theta(self, config):
+    build(self, config)
+    local = copy.copy(config)
+    local.num_attention_heads, local.rope_theta, local.rope_scaling = HEADS, 50.0, {"rope_type": "default"}
+    self.thetas = getattr(config, "rope_theta", 1e4), LlamaRotaryEmbedding(config=local).inv_freq[4].item() ** -2
+Angles.__init__ = with_theta
+"""
+
+
+def test_rope_theta_is_read_and_set_as_in_transformers_4(tmp_path):
+    folder = saved(tmp_path, after=THETA, rope_theta=500.0, rope_scaling={"type": "linear", "factor": 1.0})
+    assert open_source(folder, trust_remote_code=True).eager().angles.thetas == pytest.approx((500, 50))
+
+
+LOADING_HOOK = """
+def load(self, state, prefix, *rest):
+    state[prefix + "out.weight"] = state[prefix + "out.weight"] * %s
+    nn.Module._load_from_state_dict(self, state, prefix, *rest)
+Layer._load_from_state_dict = load
+"""
+
+
+@needs_v5
+def test_a_loading_hook_that_transformers_skips_is_refused_if_it_matters(tmp_path):
+    assert_close(loaded_logits(saved(tmp_path, after=LOADING_HOOK % 1)), logits_of(heron()))
+    source = open_source(saved(tmp_path, "item", after=LOADING_HOOK % 2), trust_remote_code=True)
+    for load in (source.eager, source.skeleton):
+        with pytest.raises(InputError, match=r"changes weights as they are loaded, in Layer.*transformers==4.47.1"):
+            load()
+
+
+def test_a_generate_beside_the_checkpoint_or_on_the_instance_is_noted(tmp_path):
+    folder, model = saved(tmp_path), heron()
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate" / "generate.py").write_text("def generate(model): ...")
+    model.generate = print
+    for source in (open_source(folder, trust_remote_code=True), open_source(model)):
+        assert any("has its own generate" in note for note in source.notes)
+
+
 def test_nothing_is_added_to_a_scaling(tmp_path):
     scaling = {"type": "yarn", "factor": 4.0}
     model = open_source(saved(tmp_path, rope_scaling=scaling), trust_remote_code=True).eager()
@@ -178,6 +222,25 @@ def test_a_live_model_whose_table_has_grown(out):
     assert model.angles.table is table
 
 
+def test_a_live_table_that_is_not_the_first_one_grown_stays():
+    model = heron("growing-table")
+    model.angles.covered, model.angles.table = 64, torch.arange(64)[:, None] * model.angles.speeds / 7
+    assert_close(logits_of(open_source(model).merged()), logits_of(model))
+
+
+def test_a_first_pass_that_rescales_weights_leaves_the_callers_alone():
+    def rescale_once(layer, _):
+        if not hasattr(layer, "is_rescaled"):
+            layer.is_rescaled = layer.out.weight.data.div_(2) is not None
+
+    model, expected = heron(), heron()
+    model.layers[1].register_forward_pre_hook(rescale_once)
+    expected.layers[1].out.weight.data /= 2
+    source = open_source(model)
+    for each in (source.eager(), source.merged(), model):
+        assert_close(logits_of(each), logits_of(expected))
+
+
 @pytest.mark.parametrize("format", slow_if(["onnx", "pt2"], "pt2".__eq__))
 @pytest.mark.parametrize("habit", slow_if(["tensor-branch", "number-branch"], "number-branch".__eq__))
 def test_a_branch_on_the_positions_is_asserted(habit, format, tmp_path, out):
@@ -225,12 +288,34 @@ def test_a_shortcut_for_no_padding_is_traced_for_its_guards(tmp_path, out):
         exportkit.load(out)(tokens(1, 301))
 
 
-def test_a_logarithm_of_the_length_becomes_a_guard(tmp_path, out):
-    exported(saved(tmp_path, "logarithm"), out, check=False)
+LATE_CHANGES = {
+    "logarithm": "<= 300 where past_sequence_length is 0",
+    "logarithm-key": "can represent 300 tokens",
+    "long-first-step": "<= 300 where past_sequence_length is 0",
+}
+
+
+@pytest.mark.parametrize("habit", slow_if(LATE_CHANGES, "logarithm".__ne__))
+def test_a_change_at_a_far_length_becomes_a_guard(habit, tmp_path, out):
+    exported(saved(tmp_path, habit), out, check=False)
     lm, long = exportkit.load(out), tokens(1, 301)
-    assert_close(lm(long[:, :300]).logits, logits_of(heron("logarithm"), long[:, :300]))
-    with pytest.raises(InputError, match="<= 300 where past_sequence_length is 0"):
+    assert_close(lm(long[:, :300]).logits, logits_of(heron(habit), long[:, :300]))
+    with pytest.raises(InputError, match=LATE_CHANGES[habit]):
         lm(long)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habits", [("rare-first-step",), ("masked-experts", "full-experts")], ids=" ".join)
+def test_a_branch_that_can_be_neither_kept_nor_asserted_is_refused(habits, tmp_path, out):
+    with pytest.raises(ExportError, match="depends on a tensor's values"):
+        exported(saved(tmp_path, *habits, model=heron(*habits)), out, check=False)
+
+
+@pytest.mark.slow
+def test_a_truth_value_from_item_is_asserted(tmp_path, out):
+    done = exported(saved(tmp_path, "rare-token"), out, check=False)
+    assert any("branches on a tensor's value" in note for note in done.notes)
+    assert_close(exportkit.load(out)(IDS).logits, logits_of(heron()))
 
 
 @pytest.mark.slow

@@ -506,8 +506,9 @@ def test_bar_webgpu(target, barred):
 def test_every_pass_is_tried_here():
     passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
     untried = [each for each in passes if not any(each is tried for tried in globals().values())]
-    # These need a whole model, so tests/targets/test_cuda.py tries them.
-    assert untried == [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
+    # These need a whole model, so tests/custom and tests/targets/test_cuda.py try them.
+    for_cuda = [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
+    assert untried == [order.keep_cache_order, *for_cuda]
 
 
 def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():

@@ -24,7 +24,7 @@ def raising(error):
         "parity.reference._self_disagreement",
         "parity.reference.slimmed",
         "parity.reference.tiled",
-        "parity.eager.state_of",
+        "cache.walk.CacheTemplate.read",
         "cache.walk.CacheTemplate.fill",
     ],
 )

@@ -6,6 +6,7 @@ from helpers import assert_close, copy_of, edit_json, tokens
 
 import exportkit
 from exportkit import InputError
+from models.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -90,3 +91,18 @@ def test_a_loss_that_is_not_eagers_says_so(exported, tmp_path):
     edit_json(folder / "config.json", output_router_logits=True)
     with pytest.warns(UserWarning, match="without the term for output_router_logits"):
         exportkit.load(folder)(IDS, labels=IDS)
+
+
+def test_a_model_with_another_loss_brings_a_warning(out):
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.loss_function = lambda logits, labels, **_: torch.nn.functional.cross_entropy(logits.mT, labels)
+    lm = exportkit.load(exportkit.export(model, out, check=False).path)
+    with pytest.warns(UserWarning, match="computes another"):
+        assert_close(lm(IDS, labels=IDS, shift_labels=IDS).loss, model(IDS, labels=IDS).loss)
+
+
+def test_packed_sequences_are_refused_if_the_config_turns_the_cache_off(exported, tmp_path):
+    folder = copy_of(exported("llama")[1], tmp_path)
+    edit_json(folder / "config.json", use_cache=False)
+    with pytest.raises(InputError, match="pack several sequences"):
+        exportkit.load(folder)(IDS[:1, :4], position_ids=torch.tensor([[0, 1, 0, 1]]))

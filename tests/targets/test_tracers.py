@@ -115,6 +115,15 @@ def test_the_old_tracer_takes_a_size_for_a_number(tmp_path):
     assert_all_passed(exportkit.check(traced(FlatDecoder(model), "old-onnx", tmp_path), model, scenarios="decode"))
 
 
+def test_the_old_tracer_scatters_a_truth_value(tmp_path):
+    def keep_largest(module, args, output):
+        return output * torch.zeros_like(output, dtype=torch.bool).scatter_(-1, output.topk(20).indices, True)
+
+    model = small()
+    model.model.norm.register_forward_hook(keep_largest)
+    assert_all_passed(exportkit.check(traced(FlatDecoder(model), "old-onnx", tmp_path), model, scenarios="decode"))
+
+
 def test_the_names_are_those_of_an_export():
     flat = FlatDecoder(small(), **ALL_OPTIONS)
     states = ["0.key", "0.value"]

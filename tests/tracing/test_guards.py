@@ -153,14 +153,14 @@ def test_a_cond_on_a_length_is_never_run_in_chunks(out):
 
 @pytest.mark.parametrize("read", [torch.clone, pytest.param(torch.Tensor.item, marks=slow)])
 def test_a_branch_on_a_value_is_refused_even_if_the_model_catches_the_error(read, out):
-    def doubled_if_large(x, *sizes):
+    def doubled_if_positive(x, *sizes):
         try:
-            return x * 2 if read(x.max()) > 1000 else x
+            return x * 2 if read(x[0, 0, 0]) > 0 else x
         except Exception:
             return x
 
     with pytest.raises(exportkit.ExportError, match="depends on a tensor's values"):
-        exportkit.export(with_sizes(llama(), 0, doubled_if_large), out)
+        exportkit.export(with_sizes(llama(), 0, doubled_if_positive), out)
 
 
 def test_a_guard_on_an_unknown_size_is_no_guard():

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
+import peft
 import pytest
 import transformers
 from helpers import cli, contents, copy_of, edit_json, save_checkpoint, tiny_tokenizer
@@ -12,6 +14,7 @@ from tuned import TEMPLATES, lora, save_own_tokenizer, shipped, small, with_toke
 import exportkit
 from exportkit import InputError
 from exportkit.contract.manifest import Manifest
+from exportkit.contract.options import GraphOptions
 from exportkit.loading.generation import given_generation_config
 from exportkit.loading.source import open_source
 from exportkit.loading.tokenizer import given_tokenizer, load_tokenizer
@@ -197,3 +200,31 @@ def test_a_tokenizer_with_its_own_code_serves_every_command(tmp_path, out):
 def test_a_tokenizer_larger_than_the_table_is_no_obstacle_to_calibration(base, out):
     (tokenizer := with_tokens(128)).add_tokens(["the"])
     assert "the model can't read a text with the others" in export(base, out, tokenizer=tokenizer, quantize="int4")
+
+
+def test_a_named_adapter_has_the_files_that_were_saved_with_it(base, tmp_path):
+    model, tuned = transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "tuned"
+    peft.get_peft_model(model, peft.LoraConfig(), adapter_name="sft").save_pretrained(tuned)
+    with_tokens(130).save_pretrained(tuned)
+    transformers.GenerationConfig(eos_token_id=[2, 129]).save_pretrained(tuned)
+    with pytest.raises(InputError, match="has its adapters in subfolders: sft"):
+        open_source(tuned)
+    source = open_source(tuned / "sft")
+    assert (source.generation_config.eos_token_id, len(source.tokenizer.loaded)) == ([2, 129], 130)
+    assert source.config.vocab_size == 130
+    assert any(f"looked for in {tuned}." in note for note in source.notes)
+
+
+def test_an_adapter_that_displaces_the_bases_own_is_noted(base, tmp_path):
+    for folder in (tmp_path / "other", base):
+        lora(transformers.AutoModelForCausalLM.from_pretrained(base)).save_pretrained(folder)
+    assert any("itself was left out" in note for note in open_source(base, adapter=tmp_path / "other").notes)
+
+
+def test_live_settings_that_json_has_no_form_for(tmp_path):
+    model = small()
+    model.generation_config.eos_token_id, model.generation_config.sequence_bias = [np.int64(5)], {(7, 8): 9.0}
+    write_configs(open_source(model), GraphOptions(), tmp_path)
+    saved = json.loads((tmp_path / "generation_config.json").read_text())
+    assert (saved["eos_token_id"], saved["sequence_bias"]) == ([5], [[[7, 8], 9.0]])
+    assert model.generation_config.sequence_bias == {(7, 8): 9.0}
