@@ -1,19 +1,27 @@
-"""A helper that custom code has compiled with TorchScript, and that reshapes by its input's sizes."""
+"""A helper that custom code has compiled with TorchScript, watched as exportkit watches a layer."""
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 
 @torch.jit.script
-def in_pairs(x: torch.Tensor) -> torch.Tensor:
-    rows, _ = x.shape
-    return x.reshape(rows, -1, 2).sum(-1)
+def clamped(x: torch.Tensor) -> torch.Tensor:
+    if x.max() > 100:
+        return x.clamp(max=100)
+    return x
 
 
-class Pairs(torch.nn.Module):
-    def forward(self, x):
-        return in_pairs(x)
+class Watching(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls.append(getattr(func, "__name__", ""))
+        return func(*args, **kwargs or {})
 
 
 def case():
-    program = torch.export.export(Pairs(), (torch.ones(3, 4),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    assert torch.equal(program.module()(torch.ones(5, 4)), torch.full((5, 2), 2.0))
+    with Watching() as watching:
+        clamped(torch.ones(3))
+    assert "__bool__" in watching.calls, "the branch is hidden"

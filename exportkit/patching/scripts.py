@@ -22,7 +22,7 @@ def _in_python(original: Function) -> Function:
 PATCHES = (
     Patch(
         "scripted-functions",
-        "TorchScript reads sizes as plain numbers, so the traced ones are baked in. Patched, the Python source runs.",
+        "TorchScript hides its branches on values, so they could not be asserted. Patched, the Python source runs.",
         (Replace("torch.jit:ScriptFunction.__call__", _in_python),),
     ),
 )

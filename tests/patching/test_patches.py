@@ -39,7 +39,7 @@ WITHOUT_ITS_PATCH = {
     "linear-cache": (AssertionError, "the state was overwritten"),
     "legacy-cache-methods": (AttributeError, "DynamicCache.* no attribute '(from_legacy_cache|get_usable_length)'"),
     "legacy-model-methods": (AttributeError, "no attribute 'get_head_mask'"),
-    "scripted-functions": (UserError, "Constraints violated"),
+    "scripted-functions": (AssertionError, "the branch is hidden"),
     "mask-converter": (AssertionError, "Guard failed: padding.*embeddings.* > 0"),
     "vmap-masks": (AssertionError, "the graph uses vmap"),
     "rope-switch": (GuardOnDataDependentSymNode, "if seq_len > .*max_seq_len_cached"),
