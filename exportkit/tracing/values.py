@@ -12,14 +12,9 @@ must show that this changes nothing.
 
 from __future__ import annotations
 
-import ast
-import itertools
-import linecache
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -31,58 +26,13 @@ from torch.overrides import TorchFunctionMode
 from exportkit.compat.torch import Args, Function, Kwargs
 from exportkit.compat.tracer import assert_value
 from exportkit.tracing.own_code import asker, is_own_code
+from exportkit.tracing.places import Place
 
 Tensor = torch.Tensor
-Reads = dict["Place", set[Any]]  # the truth values or the numbers that each place got
+Reads = dict[Place, set[Any]]  # the truth values or the numbers that each place got
 
 _TRUTHS = ("__bool__", "__contains__", "is_nonzero", "equal", "allclose")
 _NUMBERS = ("item", "tolist", "numpy")
-_MASK = r"[\w.]+(?:\[[^][]*\])*|\([^()]*\)"
-_ASKS_FOR_ANY = re.compile(
-    rf"(?P<negated>not )?(?:(?P<receiver>{_MASK})\.any\(\)|torch\.any\((?P<argument>[^(),]*)\))(?:\.item\(\))?"
-)
-
-
-class Place(NamedTuple):
-    file: str
-    span: tuple[int | None, ...]  # the first and last line and column of the expression
-    module: int  # the id of the module whose method it is, since each layer may answer differently
-
-    @classmethod
-    def of(cls, frame: FrameType) -> Place:
-        span = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-        owner = frame.f_locals.get("self")
-        return cls(frame.f_code.co_filename, span, id(owner) if isinstance(owner, torch.nn.Module) else 0)
-
-    def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.span[0]}"
-
-    def _skip(self) -> tuple[ast.expr, bool, list[ast.stmt]] | None:
-        """If this is the test of an `if` in a loop with nothing to do on one side: the test, its value on that side,
-        and the work of the other."""
-        tree = ast.parse("".join(linecache.getlines(self.file)))
-        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
-            for index, node in enumerate(loop.body):
-                if isinstance(node, ast.If) and node.lineno == self.span[0] and not node.orelse:
-                    continues = isinstance(node.body[0], ast.Continue)
-                    return node.test, continues, loop.body[index + 1 :] if continues else node.body
-        return None
-
-    def skips_when(self) -> bool | None:
-        """The value on which a loop skips its work, if this is such a test, with one condition."""
-        skip = self._skip()
-        return None if skip is None or isinstance(skip[0], ast.BoolOp) else skip[1]
-
-    def skips_empty_mask(self) -> bool:
-        """Whether this asks if a mask has any rows and nothing else, and if not, skips work that uses that mask."""
-        if (skip := self._skip()) is None:
-            return False
-        test, continues, work = skip
-        asked = _ASKS_FOR_ANY.fullmatch(ast.unparse(test))
-        if asked is None or bool(asked["negated"]) != continues:
-            return False
-        mask = ast.unparse(ast.parse(asked["receiver"] or asked["argument"]))
-        return any(ast.unparse(node) == mask for statement in work for node in ast.walk(statement))
 
 
 class Kind(NamedTuple):
