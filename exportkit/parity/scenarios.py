@@ -176,9 +176,21 @@ class _Planner:
             padded = [[("1" * (total // 2)).rjust(total - 1, "0"), "1" * (total - 1)], *_decode(1, 2)]
             yield from self.distant("left-pad-far", 2, total, lambda _: padded)
 
+    def far_prompt(self, most: int) -> Iterator[Scenario]:
+        """A model's own code may take another path for a prompt than onto a past, and a tiled past never takes it."""
+        lengths = range(min(most, self.spec.limit or most), _NEAR, -1)
+        if length := next((each for each in lengths if not self.spec.refusal(1, each, each)), None):
+            why_not_run = out_of_reach(self.spec, 1, length, tiled=False)
+            yield Scenario("far-prompt", (), why_not_run) if why_not_run else self.made("far-prompt", [["1" * length]])
+
 
 def scenarios_for(
-    spec: DecoderSpec, options: CheckOptions, prompts: Sequence[Tensor] = (), draw: int = 0, foreign: bool = False
+    spec: DecoderSpec,
+    options: CheckOptions,
+    prompts: Sequence[Tensor] = (),
+    draw: int = 0,
+    foreign: bool = False,
+    has_own_code: bool = False,
 ) -> list[Scenario]:
     """A `foreign` graph's tables may end at the positions that the config states, so `far` stays within them."""
     planner = _Planner(spec, options, draw)
@@ -187,7 +199,10 @@ def scenarios_for(
         scenarios += planner.crossings(name, size)
         if name.startswith(COMPRESSION) and size <= QUICK_REACH:
             scenarios.append(planner.uneven_groups(name, size))
-    scenarios += planner.far(min(_FAR, spec.context_length or _FAR) if foreign else _FAR)
+    farthest = min(_FAR, spec.context_length or _FAR) if foreign else _FAR
+    scenarios += planner.far(farthest)
+    if has_own_code:
+        scenarios += planner.far_prompt(min(farthest, QUICK_REACH))
     for number, ids in enumerate(prompts, 1):
         steps = tuple(_from_prompt(ids))
         scenarios.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))

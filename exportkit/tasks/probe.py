@@ -49,6 +49,10 @@ class Probe:
     libraries: Libraries = unpatched  # what the model runs on as a reference
     has_tables: bool = False  # which calls leave on its modules
 
+    @property
+    def has_own_code(self) -> bool:
+        return self.libraries is restored
+
     def model_mask(self, mask: torch.Tensor, length: int) -> torch.Tensor:
         """A model without attention takes the mask of its `length` new tokens only."""
         if self.spec.growing:

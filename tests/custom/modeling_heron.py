@@ -166,6 +166,8 @@ class Heron(PreTrainedModel):
         if "head-mask" in habits:
             self.get_head_mask(None, len(self.layers))
         visible = (torch.arange(total) <= torch.arange(total - new, total)[:, None])[None, None]
+        if "window-onto-past" in habits and new != total:
+            visible = visible & (torch.arange(total) > torch.arange(total - new, total)[:, None] - 256)
         if "skips-mask" not in habits or not attention_mask.all():
             visible = visible & (attention_mask[:, None, None] != 0)
         elif "late-shortcut" in habits and total > self.config.switch:

@@ -288,6 +288,12 @@ def test_a_shortcut_for_no_padding_is_traced_for_its_guards(tmp_path, out):
         exportkit.load(out)(tokens(1, 301))
 
 
+@pytest.mark.slow
+def test_a_shortcut_that_differs_on_long_prompts_fails_the_check(tmp_path, out):
+    with pytest.raises(exportkit.ParityError, match="far-prompt"):
+        exported(saved(tmp_path, "window-onto-past"), out)
+
+
 LATE_CHANGES = {
     "logarithm": "<= 300 where past_sequence_length is 0",
     "logarithm-key": "can represent 300 tokens",
