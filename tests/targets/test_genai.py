@@ -273,9 +273,10 @@ def byte_level_checkpoint(folder, class_name, bos="<s>"):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATES, **special)
     tokenizer.save_pretrained(folder)
     edit_json(folder / "tokenizer_config.json", tokenizer_class=class_name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)  # a class may add tokens of its own
     model = tiny_model("llama", vocab_size=len(tokenizer), pad_token_id=EOS)
     model.save_pretrained(folder)
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
+    return model, tokenizer
 
 
 @pytest.mark.parametrize("class_name", PRE_TOKENIZERS)
