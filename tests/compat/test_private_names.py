@@ -19,6 +19,8 @@ ALWAYS, V5, SINCE_4_57, ONLY_4_47 = True, probes.IS_V5, probes.CACHE_HAS_LAYERS,
 HOMES = {
     "_apply _buffers _forward_hooks _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs "
     "_non_persistent_buffers_set _parameters": ("torch.nn:Module", ALWAYS),
+    "_load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks": ("torch.nn:Module", ALWAYS),
+    "_load_state_dict_into_model": ("transformers.modeling_utils", ONLY_4_47),
     "_C _check _dynamo _higher_order_ops _ops": ("torch", ALWAYS),
     "_get_tracing_state _set_tracing_state": ("torch:_C", ALWAYS),
     "_get_trace_graph": ("torch.jit", ALWAYS),
