@@ -118,7 +118,8 @@ class LiveSource(Source):
             auto_class(self.name, self.config, False)
         if inner.get_output_embeddings() is None and not inner.can_generate():
             raise InputError(f"{self.name} has no language-model head. Load it with AutoModelForCausalLM.")
-        self._shares = not writes_to_weights(live.eager_copy(inner))  # its copies, with the caller's model
+        # whether its copies share their weights with the caller's model
+        self._shares = live.has_weights_to_share(inner) and not writes_to_weights(live.eager_copy(inner))
         if hooked_modules(inner):
             refuse_hooks_that_know_their_module(self.eager(), inner)
         if merging.is_adapted(self._model):

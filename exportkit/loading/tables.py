@@ -110,6 +110,17 @@ def _is_same(first: object, second: object) -> bool:
     return len(leaves[0]) == len(leaves[1]) and all(map(operator.is_, *leaves))
 
 
+def _answers_as(snapshots: list[_Snapshot], run: Run) -> bool:
+    """Whether the model gives the logits that it gave with its modules as in these. They are left as they are."""
+    modules = [each.module for each in snapshots]
+    with forgetting(modules):
+        now = run(_COMPARED)
+    with forgetting(modules):
+        for each in snapshots:
+            each.restore()
+        return torch.allclose(run(_COMPARED), now, rtol=1e-5, atol=1e-5)
+
+
 def shrink_grown_tables(model: Module, run: Run) -> None:
     """For a copy of a model that its owner has used: what growing changes goes back to what `__init__` gave it.
 
@@ -140,12 +151,6 @@ def shrink_grown_tables(model: Module, run: Run) -> None:
                 setattr(before.module, name, fresh[path, name])
             elif hasattr(before.module, name):
                 delattr(before.module, name)
-    if outgrown:
-        with forgetting(own):
-            shrunk = run(_COMPARED)
-        with forgetting(own):
-            for each in held.values():
-                each.restore()
-            is_same = torch.allclose(run(_COMPARED), shrunk, rtol=1e-5, atol=1e-5)
-        for each in () if is_same else held.values():
+    if outgrown and not _answers_as(list(held.values()), run):
+        for each in held.values():
             each.restore()

@@ -134,7 +134,8 @@ class Checker:
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
         token_ids = [each.ids for each in self._prompts]
-        return scenarios_for(spec, self.options, token_ids, draw, self._manifest is None, self._probed.has_own_code)
+        foreign, has_own_code = self._manifest is None, self._probed.has_own_code
+        return scenarios_for(spec, self.options, token_ids, draw, foreign=foreign, has_own_code=has_own_code)
 
     def _tolerance(self, precision: str) -> Tolerance:
         own = self.options.tolerance
