@@ -1,0 +1,88 @@
+"""Inputs for a whole model, made by its own processor from synthetic pictures, sounds and English text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from exportkit.tasks import texts
+
+Inputs = dict[str, Any]  # what a processor returns: tensors, but for an odd list or string
+Modality = Literal["text", "image", "audio"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a batch."""
+
+    words: int
+    pictures: tuple[tuple[int, int], ...] = ()  # the height and width of each
+    seconds: float = 0  # of sound
+
+
+def _text(count: int, random: np.random.Generator) -> str:
+    words = texts.read("calibration").split()
+    start = int(random.integers(len(words) - count))
+    return " ".join(words[start : start + count])
+
+
+def _picture(height: int, width: int, random: np.random.Generator) -> Any:
+    """Patches of colour at several scales, as a photograph has. No two parts of it are alike."""
+    from PIL import Image
+
+    def layer(cells: int) -> np.ndarray:
+        coarse = Image.fromarray(random.integers(256, size=(cells, cells, 3), dtype=np.uint8))
+        return np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC)) / cells**0.5
+
+    summed = sum(map(layer, (3, 9, 27, 81)))
+    return Image.fromarray(np.interp(summed, (np.min(summed), np.max(summed)), (0, 255)).astype(np.uint8))
+
+
+def _sound(seconds: float, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A voice-like buzz whose pitch and loudness wander, over faint noise."""
+    time = np.arange(int(seconds * rate)) / rate
+
+    def wandering(low: float, high: float) -> np.ndarray:
+        knots = np.arange(0, seconds + 0.2, 0.15)
+        return np.interp(time, knots, random.uniform(low, high, len(knots)))
+
+    phase = 2 * np.pi * wandering(90, 260).cumsum() / rate
+    buzz = sum(wandering(0, 1 / harmonic) * np.sin(harmonic * phase) for harmonic in range(1, 16))
+    return (0.2 * wandering(0, 1) * buzz + 0.003 * random.standard_normal(len(time))).astype(np.float32)
+
+
+def sampling_rate(processor: Any) -> int:
+    return int(getattr(processor, "feature_extractor", processor).sampling_rate)
+
+
+def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
+    """A text with a placeholder for each of `count` pictures or sounds."""
+    if getattr(processor, "chat_template", None):
+        content = [*({"type": modality} for _ in range(count)), {"type": "text", "text": text}]
+        return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    return f"{getattr(processor, f'{modality}_token', '')} " * count + text
+
+
+def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: bool, seed: int = 0) -> Inputs:
+    """With `has_prompt`, the pictures or sounds have places in a text, which is padded on the left."""
+    random = np.random.default_rng(seed)
+    words = [_text(row.words, random) for row in rows]
+    arguments: Inputs = {"return_tensors": "pt"}
+    if modality == "text":
+        return dict(getattr(processor, "tokenizer", processor)(words, padding=True, **arguments))
+    if modality == "image":
+        by_row = [[_picture(*size, random) for size in row.pictures] for row in rows]
+        arguments["images"] = by_row if has_prompt else [picture for row in by_row for picture in row]
+    else:
+        rate = sampling_rate(processor)
+        by_row = [[_sound(row.seconds, rate, random)] if row.seconds else [] for row in rows]
+        arguments |= {"audio": [sound for row in by_row for sound in row], "sampling_rate": rate}
+    if has_prompt:
+        prompts = [_prompt(processor, modality, len(media), text) for media, text in zip(by_row, words, strict=True)]
+        arguments |= {"text": prompts, "padding": True, "padding_side": "left"}
+    made = processor(**arguments)
+    return {name: torch.as_tensor(each) if isinstance(each, np.ndarray) else each for name, each in made.items()}
