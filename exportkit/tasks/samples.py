@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -59,6 +60,13 @@ def sampling_rate(processor: Any) -> int:
     return int(getattr(processor, "feature_extractor", processor).sampling_rate)
 
 
+def _sound_padding(processor: Any) -> Inputs:
+    """Sounds are padded to the longest, unless the model hears windows of one length."""
+    extractor = getattr(processor, "feature_extractor", processor)
+    usual = inspect.signature(extractor.__call__).parameters.get("padding")
+    return {"padding": getattr(usual, "default", None) or True, "return_attention_mask": True}
+
+
 def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
     """A text with a placeholder for each of `count` pictures or sounds."""
     if getattr(processor, "chat_template", None):
@@ -81,6 +89,8 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
         rate = sampling_rate(processor)
         by_row = [[_sound(row.seconds, rate, random)] if row.seconds else [] for row in rows]
         arguments |= {"audio": [sound for row in by_row for sound in row], "sampling_rate": rate}
+        if not has_prompt:
+            arguments |= _sound_padding(processor)
     if has_prompt:
         prompts = [_prompt(processor, modality, len(media), text) for media, text in zip(by_row, words, strict=True)]
         arguments |= {"text": prompts, "padding": True, "padding_side": "left"}
