@@ -14,9 +14,14 @@ export ORT_DISABLE_TELEMETRY := 1
 
 setup: .venv/.installed
 
+# PyPI's torchvision is linked against CUDA. Beside a CPU-only torch its compiled operators don't load, and two lines
+# that assume them break its import. Processors use none of them, so those lines get the guard that their neighbours have.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev]'
+	$(BIN)/python -c 'import torchvision' 2>/dev/null || sed -i.orig -E \
+		's/^@torch.library.register_fake\("torchvision::(q?nms)"\)/@register_meta("\1")/' \
+		.venv/lib/python*/site-packages/torchvision/_meta_registrations.py
 	touch $@
 
 demo: setup
