@@ -47,14 +47,14 @@ def _tokenizer(plan: dict[str, Any]) -> Any:
         tokenizer_object=tokenizers.Tokenizer.from_str(_trained(tuple(special))),
         extra_special_tokens={f"{name}_token": token for name, token in plan["tokens"].items()},
         model_input_names=["input_ids", "attention_mask"],
-        **BASIC_TOKENS,
+        **BASIC_TOKENS | plan.get("tokenizer", {}),
     )
 
 
 def _class(role: str, model_type: str, plan: dict[str, Any]) -> Any:
     """The class that the recipe names, or else that of the type, or else that of the type that it is like."""
     name = plan.get("classes", {}).get(role) or CLASS_NAMES[role].get(model_type) or CLASS_NAMES[role][plan["like"]]
-    return getattr(transformers, name["torchvision"] if isinstance(name, dict) else name)
+    return getattr(transformers, name.get("torchvision") or name["pil"] if isinstance(name, dict) else name)
 
 
 def _picture_settings(kind: Any, sizes: dict[str, int]) -> dict[str, Any]:

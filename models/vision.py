@@ -33,7 +33,8 @@ def recipe(model_type: str) -> dict[str, Any]:
     """The entry of vision.toml for `model_type`, over the entry that it is `like`, over the general one."""
     table = _table("vision.toml")
     own = table["types"].get(model_type, {})
-    return _merged(recipe(own["like"]) if "like" in own else table["general"], own)
+    plan = _merged(recipe(own["like"]) if "like" in own else table["general"], own)
+    return plan | {"tokens": {name: token for name, token in plan["tokens"].items() if token}}
 
 
 def _chosen(config: Any) -> dict[str, Any]:
@@ -54,7 +55,11 @@ def _with_ids(value: Any, ids: dict[str, int]) -> Any:
 def _shrunk(default: Any, changes: dict[str, Any], ids: dict[str, int], sizes: dict[str, int]) -> dict[str, Any]:
     """Arguments for a tiny config of the class of `default`, with those of its sub-configs inside."""
     accepted = inspect.signature(type(default).__init__).parameters
-    defaults = {name: value for name, value in default.to_dict().items() if name in accepted}
+    defaults = {
+        name: value
+        for name, value in default.to_dict().items()
+        if name in accepted or name in default.attribute_map.values()
+    }
     fields = _chosen(default) | _few_layers(defaults)
     for name, value in defaults.items():
         if name in sizes and value and isinstance(value, int):
@@ -65,6 +70,8 @@ def _shrunk(default: Any, changes: dict[str, Any], ids: dict[str, int], sizes: d
             fields[name] = SPECIAL_TOKENS[name]
         elif (match := TOKEN_FIELD.fullmatch(name)) and match[1] in ids:
             fields[name] = ids[match[1]]
+        elif name == "vocabulary_map":
+            fields[name] = ids
     if "kv_lora_rank" in defaults:  # latent attention has no grouped heads
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     fields = _merged(fields, _table("overrides.toml").get(default.model_type, {}))

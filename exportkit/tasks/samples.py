@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from exportkit.tasks import texts
+from exportkit.tasks import pictures, texts
 
 Inputs = dict[str, Any]  # what a processor returns: tensors, but for an odd list or string
 Modality = Literal["text", "image", "audio"]
@@ -29,18 +29,6 @@ def _text(count: int, random: np.random.Generator) -> str:
     words = texts.read("calibration").split()
     start = int(random.integers(len(words) - count))
     return " ".join(words[start : start + count])
-
-
-def _picture(height: int, width: int, random: np.random.Generator) -> Any:
-    """Patches of colour at several scales, as a photograph has. No two parts of it are alike."""
-    from PIL import Image
-
-    def layer(cells: int) -> np.ndarray:
-        coarse = Image.fromarray(random.integers(256, size=(cells, cells, 3), dtype=np.uint8))
-        return np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC)) / cells**0.5
-
-    summed = sum(map(layer, (3, 9, 27, 81)))
-    return Image.fromarray(np.interp(summed, (np.min(summed), np.max(summed)), (0, 255)).astype(np.uint8))
 
 
 def _sound(seconds: float, rate: int, random: np.random.Generator) -> np.ndarray:
@@ -75,6 +63,12 @@ def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
     return f"{getattr(processor, f'{modality}_token', '')} " * count + text
 
 
+def _plain(value: Any) -> Any:
+    """Arrays as tensors, and half precision, which a few processors give whatever the model, as float32."""
+    value = torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+    return value.float() if getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) else value
+
+
 def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: bool, seed: int = 0) -> Inputs:
     """With `has_prompt`, the pictures or sounds have places in a text, which is padded on the left."""
     random = np.random.default_rng(seed)
@@ -83,8 +77,10 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
     if modality == "text":
         return dict(getattr(processor, "tokenizer", processor)(words, padding=True, **arguments))
     if modality == "image":
-        by_row = [[_picture(*size, random) for size in row.pictures] for row in rows]
-        arguments["images"] = by_row if has_prompt else [picture for row in by_row for picture in row]
+        by_row = [[pictures.picture(*size, random) for size in row.pictures] for row in rows]
+        arguments["images"] = by_row
+        if not (has_prompt and pictures.has_placeholders(processor)):  # then a row has one picture, and no mark for it
+            arguments["images"], by_row = [row[0] for row in by_row if row], [[] for _ in rows]
     else:
         rate = sampling_rate(processor)
         by_row = [[_sound(row.seconds, rate, random)] if row.seconds else [] for row in rows]
@@ -95,4 +91,4 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
         prompts = [_prompt(processor, modality, len(media), text) for media, text in zip(by_row, words, strict=True)]
         arguments |= {"text": prompts, "padding": True, "padding_side": "left"}
     made = processor(**arguments)
-    return {name: torch.as_tensor(each) if isinstance(each, np.ndarray) else each for name, each in made.items()}
+    return {name: _plain(each) for name, each in made.items()}
