@@ -1,6 +1,5 @@
 """Tiny random text-to-text and speech-to-text models, each with a working tokenizer or processor."""
 
-import copy
 import functools
 import inspect
 import json
@@ -119,6 +118,8 @@ def _processor(model_type: str, recipe: Recipe, tokenizer: Any) -> Any:
     extractor_class = features.pop("class", None) or FEATURE_EXTRACTOR_MAPPING_NAMES[model_type]
     processor_class = settings.pop("class", None) or PROCESSOR_MAPPING_NAMES[model_type]
     extractor = getattr(transformers, extractor_class)(**features)
+    if "alignment_tokenizer" in inspect.signature(getattr(transformers, processor_class)).parameters:
+        settings["alignment_tokenizer"] = _tokenizer(recipe)
     return getattr(transformers, processor_class)(feature_extractor=extractor, tokenizer=tokenizer, **settings)
 
 
@@ -155,8 +156,7 @@ def _build(auto_class: Any, model_type: str, recipe: Recipe, seed: int) -> tuple
 def _recipe(model_type: str, task: str) -> Recipe:
     recipes = _table("seq2seq.toml")
     recipe = recipes.get(model_type, {})
-    recipe = recipes.get(recipe.get("like"), {}) | recipe
-    return copy.deepcopy(recipe | recipe.get(task, {}))
+    return recipe | recipe.get(task, {})
 
 
 def tiny_seq2seq_model(model_type: str, seed: int = 0) -> tuple[Any, Any]:

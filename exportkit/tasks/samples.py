@@ -48,11 +48,16 @@ def sampling_rate(processor: Any) -> int:
     return int(getattr(processor, "feature_extractor", processor).sampling_rate)
 
 
-def _sound_padding(processor: Any) -> Inputs:
+def _sound_arguments(processor: Any) -> Inputs:
     """Sounds are padded to the longest, unless the model hears windows of one length."""
     extractor = getattr(processor, "feature_extractor", processor)
-    usual = inspect.signature(extractor.__call__).parameters.get("padding")
-    return {"padding": getattr(usual, "default", None) or True, "return_attention_mask": True}
+    accepted = inspect.signature(extractor.__call__).parameters
+    arguments: Inputs = {"padding": getattr(accepted.get("padding"), "default", None) or True}
+    if "return_attention_mask" in accepted:
+        arguments["return_attention_mask"] = True
+    if "language" in inspect.signature(processor.__call__).parameters:
+        arguments["language"] = "en"
+    return arguments
 
 
 def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
@@ -86,9 +91,10 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
         by_row = [[_sound(row.seconds, rate, random)] if row.seconds else [] for row in rows]
         arguments |= {"audio": [sound for row in by_row for sound in row], "sampling_rate": rate}
         if not has_prompt:
-            arguments |= _sound_padding(processor)
+            arguments |= _sound_arguments(processor)
     if has_prompt:
         prompts = [_prompt(processor, modality, len(media), text) for media, text in zip(by_row, words, strict=True)]
-        arguments |= {"text": prompts, "padding": True, "padding_side": "left"}
+        padding = {"padding": True, "padding_side": "left"}
+        arguments |= {"text": prompts} | ({"text_kwargs": padding} if modality == "audio" else padding)
     made = processor(**arguments)
     return {name: _plain(each) for name, each in made.items()}
