@@ -1,8 +1,14 @@
 """Tiny random text-to-text and speech-to-text models, each with a working tokenizer or processor."""
 
+import atexit
+import base64
 import functools
 import inspect
 import json
+import shutil
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +28,10 @@ WHISPER_CONTROLS = (
     *("<|endoftext|>", "<|startoftranscript|>", *WHISPER_LANGUAGES, "<|translate|>", "<|transcribe|>"),
     *("<|startoflm|>", "<|startofprev|>", "<|nospeech|>", "<|notimestamps|>"),
 )
+TEKKEN_CONTROLS = {
+    **dict(enumerate(("<unk>", BOS, EOS, "[INST]", "[/INST]"))),
+    **{11: PAD, 24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"},
+}
 
 Recipe = dict[str, Any]  # a type's table in seq2seq.toml
 
@@ -77,6 +87,25 @@ def _whisper_tokenizer(positions: int) -> Any:
     return tokenizer
 
 
+def _tekken_tokenizer(audio: dict[str, Any]) -> Any:
+    """Mistral's tokenizer, with a token for each byte. It lives in a file, which saving copies."""
+    special = [TEKKEN_CONTROLS.get(rank, f"<SPECIAL_{rank}>") for rank in range(max(TEKKEN_CONTROLS) + 1)]
+    sizes = {"default_vocab_size": len(special) + 256, "default_num_special_tokens": len(special)}
+    contents = {
+        "config": {"version": "v7", "pattern": r"\s?\S+|\s+", **sizes},
+        "vocab": [
+            {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+            for byte in range(256)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": each, "is_control": True} for rank, each in enumerate(special)],
+        "audio": audio,
+    }
+    path = Path(tempfile.mkdtemp()) / "tekken.json"
+    atexit.register(shutil.rmtree, path.parent)
+    path.write_text(json.dumps(contents), encoding="utf-8")
+    return transformers.MistralCommonBackend(path)
+
+
 def _resolved(value: Any, tokenizer: Any) -> Any:
     """A value of seq2seq.toml, with None for "none" and a token's id for "id:" and the token."""
     if isinstance(value, dict):
@@ -129,7 +158,7 @@ def _randomize(model: Any, seed: int) -> None:
     randomize(model, seed)
     model.load_state_dict(frozen, strict=False)
     for name, buffer in model.named_buffers():
-        if name.endswith(("final_logits_bias", "running_mean")):
+        if name.endswith(("final_logits_bias", "running_mean", "embed_sum")):
             buffer.normal_(std=0.2)
 
 
@@ -138,6 +167,10 @@ def _build(auto_class: Any, model_type: str, recipe: Recipe, seed: int) -> tuple
         raise Unbuilt(f"{model_type}: {recipe['unbuilt']}")
     if recipe.get("timestamps"):
         tokenizer = _whisper_tokenizer(recipe["config"]["max_source_positions"])
+    elif "tekken" in recipe:
+        if not find_spec("mistral_common"):
+            raise Unbuilt(f"{model_type}: its processor takes sound only through mistral-common")
+        tokenizer = _tekken_tokenizer(recipe["tekken"])
     else:
         tokenizer = _tokenizer(recipe)
     recipe = _resolved(recipe, tokenizer)

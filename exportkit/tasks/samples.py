@@ -60,6 +60,20 @@ def _sound_arguments(processor: Any) -> Inputs:
     return arguments
 
 
+def _needs_request(processor: Any, has_prompt: bool) -> bool:
+    """Whether a plain call would leave out the decoder's prompt, or the sound."""
+    if not hasattr(processor, "apply_transcription_request"):
+        return False
+    return not has_prompt or "audio" not in inspect.signature(processor.__call__).parameters
+
+
+def _transcription_request(processor: Any, sounds: list[np.ndarray], rate: int) -> Inputs:
+    offered = {"language": "en", "sampling_rate": rate, "model_id": "sample", "format": "wav"}
+    accepted = inspect.signature(processor.apply_transcription_request).parameters
+    arguments = {name: value for name, value in offered.items() if name in accepted}
+    return dict(processor.apply_transcription_request(audio=sounds, **arguments))
+
+
 def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
     """A text with a placeholder for each of `count` pictures or sounds."""
     if getattr(processor, "chat_template", None):
@@ -90,6 +104,8 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
         rate = sampling_rate(processor)
         by_row = [[_sound(row.seconds, rate, random)] if row.seconds else [] for row in rows]
         arguments |= {"audio": [sound for row in by_row for sound in row], "sampling_rate": rate}
+        if _needs_request(processor, has_prompt):
+            return _transcription_request(processor, arguments["audio"], rate)
         if not has_prompt:
             arguments |= _sound_arguments(processor)
     if has_prompt:
