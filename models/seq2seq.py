@@ -28,10 +28,7 @@ WHISPER_CONTROLS = (
     *("<|endoftext|>", "<|startoftranscript|>", *WHISPER_LANGUAGES, "<|translate|>", "<|transcribe|>"),
     *("<|startoflm|>", "<|startofprev|>", "<|nospeech|>", "<|notimestamps|>"),
 )
-TEKKEN_CONTROLS = {
-    **dict(enumerate(("<unk>", BOS, EOS, "[INST]", "[/INST]"))),
-    **{11: PAD, 24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"},
-}
+TEKKEN_AUDIO = {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
 
 Recipe = dict[str, Any]  # a type's table in seq2seq.toml
 
@@ -89,7 +86,10 @@ def _whisper_tokenizer(positions: int) -> Any:
 
 def _tekken_tokenizer(audio: dict[str, Any]) -> Any:
     """Mistral's tokenizer, with a token for each byte. It lives in a file, which saving copies."""
-    special = [TEKKEN_CONTROLS.get(rank, f"<SPECIAL_{rank}>") for rank in range(max(TEKKEN_CONTROLS) + 1)]
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    controls = {token["rank"]: token["token_str"] for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS} | TEKKEN_AUDIO
+    special = [controls.get(rank, f"<SPECIAL_{rank}>") for rank in range(max(controls) + 1)]
     sizes = {"default_vocab_size": len(special) + 256, "default_num_special_tokens": len(special)}
     contents = {
         "config": {"version": "v7", "pattern": r"\s?\S+|\s+", **sizes},

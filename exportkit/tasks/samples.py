@@ -44,14 +44,17 @@ def _sound(seconds: float, rate: int, random: np.random.Generator) -> np.ndarray
     return (0.2 * wandering(0, 1) * buzz + 0.003 * random.standard_normal(len(time))).astype(np.float32)
 
 
+def _feature_extractor(processor: Any) -> Any:
+    return getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", processor)
+
+
 def sampling_rate(processor: Any) -> int:
-    return int(getattr(processor, "feature_extractor", processor).sampling_rate)
+    return int(_feature_extractor(processor).sampling_rate)
 
 
 def _sound_arguments(processor: Any) -> Inputs:
     """Sounds are padded to the longest, unless the model hears windows of one length."""
-    extractor = getattr(processor, "feature_extractor", processor)
-    accepted = inspect.signature(extractor.__call__).parameters
+    accepted = inspect.signature(_feature_extractor(processor).__call__).parameters
     arguments: Inputs = {"padding": getattr(accepted.get("padding"), "default", None) or True}
     if "return_attention_mask" in accepted:
         arguments["return_attention_mask"] = True
