@@ -43,8 +43,11 @@ def _trained(special: tuple[str, ...]) -> str:
 
 def _tokenizer(plan: dict[str, Any]) -> Any:
     special = dict.fromkeys([*BASIC_TOKENS.values(), *plan["tokens"].values(), *plan.get("more_tokens", [])])
+    core = tokenizers.Tokenizer.from_str(_trained(tuple(special)))
+    if plan.get("adds_bos"):
+        core.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(_trained(tuple(special))),
+        tokenizer_object=core,
         extra_special_tokens={f"{name}_token": token for name, token in plan["tokens"].items()},
         model_input_names=["input_ids", "attention_mask"],
         **BASIC_TOKENS | plan.get("tokenizer", {}),
@@ -57,9 +60,8 @@ def _class(role: str, model_type: str, plan: dict[str, Any]) -> Any:
     return getattr(transformers, name.get("torchvision") or name["pil"] if isinstance(name, dict) else name)
 
 
-def _picture_settings(kind: Any, sizes: dict[str, int]) -> dict[str, Any]:
+def _picture_settings(default: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     """Settings for an image or video processor: one small square, or 4 to 64 tokens where the size is free."""
-    default = kind().to_dict()
     side, patch = sizes["image_size"], sizes["patch_size"]
     settings = {name: patch for name in ["patch_size"] if name in default}
     for name, length in {"size": side, "crop_size": side, "patch_size": patch}.items():
@@ -75,8 +77,9 @@ def _part(role: str, model_type: str, plan: dict[str, Any]) -> Any:
     if role.endswith("tokenizer"):
         return _tokenizer(plan)
     kind = _class(role, model_type, plan)
-    settings = {} if role == "feature_extractor" else _picture_settings(kind, plan["sizes"])
-    return kind(**settings | plan.get(role, {}))
+    own = plan.get(role, {})
+    settings = {} if role == "feature_extractor" else _picture_settings(kind(**own).to_dict(), plan["sizes"])
+    return kind(**settings | own)
 
 
 def tiny_processor(model_type: str, plan: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Tiny random vision-language models, each with its real processor class: general shrinking plus short recipes."""
 
+import functools
 import inspect
 import re
 from typing import Any
@@ -29,9 +30,14 @@ def _merged(base: Any, changes: Any) -> Any:
     return base | {name: _merged(base.get(name), value) for name, value in changes.items()}
 
 
+@functools.cache
+def _recipes() -> dict[str, Any]:
+    return _table("vision.toml")
+
+
 def recipe(model_type: str) -> dict[str, Any]:
     """The entry of vision.toml for `model_type`, over the entry that it is `like`, over the general one."""
-    table = _table("vision.toml")
+    table = _recipes()
     own = table["types"].get(model_type, {})
     plan = _merged(recipe(own["like"]) if "like" in own else table["general"], own)
     return plan | {"tokens": {name: token for name, token in plan["tokens"].items() if token}}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,10 @@ def picture(height: int, width: int, random: np.random.Generator) -> Any:
     return Image.fromarray(np.interp(summed, (np.min(summed), np.max(summed)), (0, 255)).astype(np.uint8))
 
 
+def _probe() -> Any:
+    return picture(64, 64, np.random.default_rng(0))
+
+
 def has_placeholders(processor: Any) -> bool:
     """Whether the text says where each picture goes. If not, the processor or model puts one in front of each row."""
     if getattr(processor, "chat_template", None):
@@ -27,14 +30,22 @@ def has_placeholders(processor: Any) -> bool:
     token = str(getattr(processor, "image_token", None) or "")
     if not token:
         return False
-    image = picture(64, 64, np.random.default_rng(0))
 
     def places(text: str) -> int:
         try:
-            ids = processor(images=[image], text=[text], return_tensors="pt")["input_ids"]
+            ids = processor(images=[_probe()], text=[text], return_tensors="pt")["input_ids"]
         except ValueError:
             return 0
         return int((ids == processor.tokenizer.convert_tokens_to_ids(token)).sum())
 
     marked = places(f"{token} a")
     return marked > 0 and places("a") in (0, marked)
+
+
+def grouped(processor: Any, by_row: list[list[Any]], prompt: str) -> list[Any]:
+    """The pictures row by row, or in one list if `processor` refuses that. `prompt` has a place for one picture."""
+    try:
+        processor(images=[[_probe()]], text=[prompt], return_tensors="pt")
+    except ValueError:
+        return [each for row in by_row for each in row]
+    return by_row

@@ -100,8 +100,9 @@ def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: 
         return dict(getattr(processor, "tokenizer", processor)(words, padding=True, **arguments))
     if modality == "image":
         by_row = [[pictures.picture(*size, random) for size in row.pictures] for row in rows]
-        arguments["images"] = by_row
-        if not (has_prompt and pictures.has_placeholders(processor)):  # then a row has one picture, and no mark for it
+        if has_prompt and pictures.has_placeholders(processor):
+            arguments["images"] = pictures.grouped(processor, by_row, _prompt(processor, modality, 1, "a"))
+        else:  # a row has one picture, and no mark for it
             arguments["images"], by_row = [row[0] for row in by_row if row], [[] for _ in rows]
     else:
         rate = sampling_rate(processor)
