@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, Manifest, Origin
 from exportkit.contract.options import (
+    HEAD_TASKS,
+    TEXT_GENERATION,
     CheckOptions,
     Dtype,
     Format,
@@ -20,6 +22,7 @@ from exportkit.contract.options import (
     PathLike,
     Prompt,
     Quantize,
+    Task,
     Variant,
     as_path,
     as_texts,
@@ -36,7 +39,7 @@ from exportkit.targets import DEFAULT, TargetName
 from exportkit.writing.publish import publishing
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 
     from exportkit.loading.source import ModelLike, Source
     from exportkit.runtime.model import ExportedModel
@@ -67,6 +70,10 @@ def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
         source = open_source(model, **how)
         if check:
             require_memory_for_check(source.parameter_count)
+        if source.task not in (TEXT_GENERATION, *HEAD_TASKS):
+            from exportkit.tasks.whole import WholeSource
+
+            source = WholeSource(source)
         yield source
 
 
@@ -75,12 +82,20 @@ def _choose_files(
     destination: Path,
     tokenizer: PathLike | PreTrainedTokenizerBase | None,
     generation_config: PathLike | GenerationConfig | None,
+    processor: PathLike | ProcessorMixin | None,
 ) -> None:
     """Put the caller's tokenizer and settings in place of those that came with the model."""
     from exportkit.loading.generation import given_generation_config
+    from exportkit.loading.processor import given_processor
     from exportkit.loading.tokenizer import given_tokenizer
     from exportkit.writing.kept_tokenizer import keep_saved_tokenizer
 
+    if processor is not None:
+        if source.task in (TEXT_GENERATION, *HEAD_TASKS):
+            raise InputError(f"--processor does not apply to the task {source.task}. Drop it, or pass --task.")
+        source.processor = given_processor(processor)
+        if tokenizer is None:
+            tokenizer = getattr(processor, "tokenizer", None) if source.processor.folder is None else processor
     if tokenizer is None:
         keep_saved_tokenizer(source, destination)
     else:
@@ -93,6 +108,7 @@ def export(
     model: ModelLike,
     output: PathLike,
     *,
+    task: Task | None = None,
     format: Format = "onnx",
     target: TargetName = DEFAULT,
     dtype: Dtype | None = None,
@@ -105,6 +121,7 @@ def export(
     adapter: PathLike | None = None,
     tokenizer: PathLike | PreTrainedTokenizerBase | None = None,
     generation_config: PathLike | GenerationConfig | None = None,
+    processor: PathLike | ProcessorMixin | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     check: bool = True,
@@ -112,12 +129,12 @@ def export(
 ) -> Exported:
     """Export a Hub id, a folder or a live model, check it, and only then publish it as the folder `output`.
 
-    `dtype` defaults to the target's own: fp32, or fp16 for CUDA. `tokenizer` and `generation_config` are shipped
-    in place of the model's own.
+    `task` defaults to the model's own, but a multimodal model gives its text decoder. `dtype` defaults to the target's
+    own: fp32, or fp16 for CUDA. `tokenizer`, `generation_config` and `processor` are shipped in place of the model's.
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
     common = GraphOptions(format, target, logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
-    options, *others = graphs_for(common, dtype, quantize, max_kl, variant)
+    graphs = graphs_for(common if task is None else replace(common, task=task), dtype, quantize, max_kl, variant)
     require_flags(trust_remote_code=trust_remote_code, check=check, force=force)
     destination = as_path(output)
     for given in (model, adapter):
@@ -126,20 +143,21 @@ def export(
                 raise InputError(f"{destination} holds the source model. Choose another folder for the export.")
     from exportkit.runtime.session import require_onnxruntime_for
 
-    for each in (options, *others):
+    for each in graphs:
         require_onnxruntime_for(each, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
-    shipped = {"tokenizer": tokenizer, "generation_config": generation_config}
+    shipped = {"tokenizer": tokenizer, "generation_config": generation_config, "processor": processor}
     paths = {name: os.fspath(each) for name, each in shipped.items() if isinstance(each, str | os.PathLike)}
-    with publishing(destination, force) as folder, _opened(model, check, **how) as source:
-        from exportkit.pipeline.build import build
+    with publishing(destination, force) as folder, _opened(model, check, **how, task=task) as source:
+        from exportkit.pipeline.build import build, options_for
         from exportkit.pipeline.products import Job
 
         def label(report: Report, checked: GraphOptions) -> None:
             report.graph = str(destination)
             add_replays(report, source.origin.source, how | source.origin.arguments, checked, paths)
 
-        _choose_files(source, destination, tokenizer, generation_config)
+        _choose_files(source, destination, tokenizer, generation_config, processor)
+        options, *others = (options_for(source, each) for each in graphs)
         manifest, reports = build(Job(source, options, folder), others=others), []
         if check:
             from exportkit.pipeline.check import check_and_record
@@ -201,7 +219,7 @@ def check(
             raise InputError(f"{graph} does not say which model it came from. Name it with --model.")
         model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.arguments["adapter"]
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
-    with _opened(model, True, **how) as source:
+    with _opened(model, True, **how, task=manifest.options.task if manifest else TEXT_GENERATION) as source:
         from exportkit.parity.checker import Checker
         from exportkit.pipeline.check import check_export
 

@@ -17,6 +17,8 @@ from exportkit.contract.state import KEY, ROLE_IN_TRANSFORMERS, VALUE, Slot, sta
 Path = tuple[str | int, ...]
 State = dict[str, torch.Tensor]  # by Slot.key
 
+CROSS_CACHE = "cross_attention_cache"  # in an EncoderDecoderCache
+
 _ENDLESS = 2**30
 _LEAVES = (torch.Tensor, int, torch.SymInt, type, PretrainedConfig)  # to Dynamo, a traced size is an int
 
@@ -60,6 +62,8 @@ def is_state(leaf: object) -> bool:
 def slot_of(path: Path) -> tuple[int, str]:
     """The layer and the name of the state at a path, such as ("layers", 3, "conv_states", 1)."""
     layer = next((part for part in path if isinstance(part, int)), 0)
+    if CROSS_CACHE in path:
+        return layer, f"encoder.{slot_of(path[path.index(CROSS_CACHE) + 1 :])[1]}"
     rest = [part for part in path if part not in ("layers", "self_attention_cache")]
     if layer in rest:
         rest.remove(layer)
@@ -131,3 +135,10 @@ class CacheTemplate:
             return in_model_order(tensor, slot)
 
         return rebuilt(self.template, change)
+
+
+def without_cross_state(cache: transformers.Cache) -> transformers.Cache:
+    """The same self-attention states, in a cache for which the model computes those of cross-attention anew."""
+    if not hasattr(cache, CROSS_CACHE):
+        return cache
+    return transformers.EncoderDecoderCache(cache.self_attention_cache, transformers.DynamicCache())

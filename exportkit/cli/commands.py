@@ -1,13 +1,13 @@
 """The commands and their options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
 from exportkit.cli.shell import command
-from exportkit.contract.options import Dtype, Format, Logits, Quantize, Variant
+from exportkit.contract.options import Dtype, Format, Logits, Quantize, Task, Variant
 from exportkit.errors import ParityError
 from exportkit.targets import DEFAULT, TargetName
 
@@ -39,6 +39,9 @@ JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write t
 def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder, of a model or of a PEFT adapter.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to publish.")],
+    task: Annotated[
+        Task | None, Option(metavar="NAME", help=f"One of: {', '.join(get_args(Task))}. By default, the model's own.")
+    ] = None,
     format: Annotated[Format, Option(help="An ONNX graph, or a torch.export program.")] = "onnx",
     target: Annotated[
         TargetName, Option(help="onnxruntime's kernels, those of 1.23, standard ONNX only, or the form for CUDA.")
@@ -64,6 +67,7 @@ def export(
     generation_config: Annotated[
         str | None, Option(metavar="PATH", help="Ship these generation settings: a JSON file, or its folder.")
     ] = None,
+    processor: Annotated[str | None, Option(metavar="PATH", help="Ship this processor: a folder or a Hub id.")] = None,
     revision: Revision = None,
     trust_remote_code: Trust = False,
     no_check: Annotated[bool, Option("--no-check", help="Publish without comparing with eager.")] = False,
@@ -80,6 +84,7 @@ def export(
             exported = api.export(
                 model,
                 output,
+                task=task,
                 format=format,
                 target=target,
                 dtype=dtype,
@@ -92,6 +97,7 @@ def export(
                 adapter=adapter,
                 tokenizer=tokenizer,
                 generation_config=generation_config,
+                processor=processor,
                 revision=revision,
                 trust_remote_code=trust_remote_code,
                 check=not no_check,

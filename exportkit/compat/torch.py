@@ -92,6 +92,12 @@ def with_attributes(module: Module, **attributes: object) -> Module:
     return duplicate
 
 
+def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Make the submodules, parameters and buffers of `other` those of `module` too, now and after any change."""
+    for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[name] = vars(other)[name]
+
+
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside torch.compile's wrapper, or the model itself."""
     return getattr(model, "_orig_mod", model)

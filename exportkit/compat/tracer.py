@@ -121,6 +121,11 @@ def no_special_sizes() -> AbstractContextManager[Any]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def following_real_values() -> AbstractContextManager[Any]:
+    """Meanwhile, the tracer answers a question about data as the example does, and asserts that answer."""
+    return torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True)  # type: ignore[attr-defined]
+
+
 def size_range(lowest: int, highest: int | None = None) -> ValueRanges[sympy.Expr]:
     return ValueRanges(lowest, int_oo if highest is None else highest)
 

@@ -30,6 +30,7 @@ CACHE_LACKS_LEGACY_METHODS = not hasattr(cache_utils.DynamicCache, "get_usable_l
 HAS_MASK_CONVERTER = importlib.util.find_spec("transformers.modeling_attn_mask_utils") is not None
 HAS_MASKING_UTILS = importlib.util.find_spec("transformers.masking_utils") is not None
 IS_V5 = Version(transformers.__version__).major >= 5
+SPLITS_WHOLE_MODELS = Version(transformers.__version__).release >= (5, 27)  # their parts have common names from then on
 INITIALIZE_UNLOADED = "_initialize_missing_keys"  # the step of transformers 5's loading that runs `_init_weights`
 VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
 MAKE_CAUSAL_MASK, IGNORE_CAUSAL_MASK = "_make_causal_mask", "_ignore_causal_mask_sdpa"  # of AttentionMaskConverter
@@ -85,6 +86,12 @@ def cache_argument(model: torch.nn.Module) -> str:
 def returned_cache(output: Mapping[str, object]) -> transformers.Cache | None:
     """The cache in a model's output, without touching a deprecated spelling."""
     return next((value for name, value in output.items() if name in CACHE_NAMES), None)
+
+
+def positions_for_generation(model: transformers.PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
+    """The position_ids that generate() makes for a processor's inputs."""
+    others = {name: value for name, value in inputs.items() if name != "input_ids"}
+    return model._prepare_position_ids_for_generation(inputs["input_ids"], others)
 
 
 def new_cache(config: transformers.PretrainedConfig) -> transformers.Cache:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
 from pydantic import TypeAdapter, ValidationError
 
 from exportkit.contract.options import GraphOptions, require_variant
@@ -89,6 +91,13 @@ class GraphFacts:
     quantized: dict[str, QuantizedMatrix] = field(default_factory=dict)  # by name
     notes: list[str] = field(default_factory=list)
 
+    def include(self, encoder: GraphFacts) -> None:
+        """One record serves a decoder and its encoder."""
+        self.min_onnxruntime = max(filter(None, (self.min_onnxruntime, encoder.min_onnxruntime)), key=Version)
+        self.fusions = dict(Counter(self.fusions) + Counter(encoder.fusions))
+        self.quantized |= encoder.quantized
+        self.notes += [note for note in encoder.notes if note not in self.notes]
+
 
 @dataclass
 class OtherVariant:
@@ -147,7 +156,7 @@ class Manifest:
         return own + self.other_notes
 
     def file(self, component: Component) -> str:
-        return component.file(self.options.format, self.options.variant)
+        return component.file(self.options)
 
     @property
     def components(self) -> dict[Component, Signature]:
@@ -185,7 +194,7 @@ class Manifest:
         return manifest
 
     def onnx_graphs(self, folder: Path) -> list[Path]:
-        names = (each.file("onnx", self.options.variant) for each in self.components)
+        names = map(self.file, self.components) if self.options.format == "onnx" else ()
         return [folder / name for name in names if name in self.graph_files]
 
     def is_edited(self, folder: Path) -> bool:

@@ -18,6 +18,16 @@ Dtype = Literal["fp32", "fp16"]
 Quantize = Literal["int8", "int4"]
 Logits = Literal["all", "last"]
 Variant = Literal["fp32", "fp16", "q8", "q4", "q4f16"]  # transformers.js's names
+Task = Literal[
+    "text-generation",
+    "image-text-to-text",
+    "text2text-generation",
+    "automatic-speech-recognition",
+    "text-classification",
+    "feature-extraction",
+]
+TEXT_GENERATION: Task = "text-generation"
+HEAD_TASKS: tuple[Task, ...] = ("text-classification", "feature-extraction")
 Prompt = str | Mapping[str, Any]  # a text, or a chat as {"messages": [...]}, with "tools" if it has any
 
 
@@ -77,11 +87,12 @@ class GraphOptions:
     inputs_embeds: bool = False
     hidden_states: bool = False
     variant: Variant | None = None  # which then gives `dtype` and `quantize`
+    task: Task = TEXT_GENERATION
 
     def __post_init__(self) -> None:
         require_flags(inputs_embeds=self.inputs_embeds, hidden_states=self.hidden_states)
         choices = {"format": Format, "target": TargetName, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
-        for name, kind in choices.items():
+        for name, kind in (choices | {"task": Task}).items():
             value = getattr(self, name)
             if value not in get_args(kind) and (name, value) != ("quantize", None):
                 raise InputError(f"--{name} can't be {value!r}. Choose one of: {', '.join(get_args(kind))}.")
@@ -96,6 +107,21 @@ class GraphOptions:
         if self.max_kl is not None and not self.quantize:
             raise InputError("--max-kl is a budget for quantization. Add --quantize int4 or int8, or drop it.")
         _require_bound("--max-kl", self.max_kl)
+        if self.task != TEXT_GENERATION:
+            refused = {"--format pt2": self.format == "pt2", "--hidden-states": self.hidden_states}
+            if not self.generates:
+                refused |= {"--logits": self.logits != "all", "--inputs-embeds": self.inputs_embeds}
+            for flag in filter(refused.get, refused):
+                raise InputError(f"{flag} does not apply to the task {self.task}. Drop it.")
+
+    @property
+    def generates(self) -> bool:
+        return self.task not in HEAD_TASKS
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether an encoder stands before the decoder."""
+        return self.generates and self.task != TEXT_GENERATION
 
     @property
     def runs_on(self) -> Target:

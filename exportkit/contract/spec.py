@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
 from exportkit.contract.guards import Guard
-from exportkit.contract.state import Growing, Slot
+from exportkit.contract.port import Port
+from exportkit.contract.state import Growing, ReadOnly, Slot
 
 ROPE_SWITCH, SLIDING_WINDOW, SCAN_CHUNK = "rope-switch", "sliding-window", "scan-chunk"  # among the thresholds
 COMPRESSION = "compression"  # so are `compression-4` and the like, for each size of a group
+
+Modality = Literal["text", "image", "audio"]
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """A graph without a state. It takes what the processor gives, under the processor's names."""
+
+    modality: Modality
+    # How the decoder reads its result. One that feeds the prompt takes a picture or a sound at a time, and its rows
+    # replace the embeddings of the placeholders. A classifier or an embedder has no decoder after it.
+    feeds: Literal["cross-attention", "prompt"] | None
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    ignored: tuple[str, ...] = ()  # what else the processor gives, on which no result depends
+    placeholder: int | None = None  # the token
+    skips_blanks: bool = False  # an item of nothing but zeros is padding, and has no rows
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,9 @@ class DecoderSpec:
     attention_heads: int = 1
     sees_later_padding: bool = False  # padding after a token changes its result, so such a call is never split
     has_own_loss: bool = False  # for `labels`, the model gives another than the next-token cross-entropy
+    encoder: EncoderSpec | None = None
+    extra_inputs: tuple[Port, ...] = ()  # after the states: the encoder's result, or more about each new token
+    position_axes: int = 0  # a token's positions, where it has several, as its frame, row and column in a picture
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""
@@ -49,6 +71,11 @@ class DecoderSpec:
     def growing(self) -> tuple[Slot, ...]:
         """The states that have an entry for each token."""
         return tuple(slot for slot in self.slots if isinstance(slot.layout, Growing))
+
+    @property
+    def read_only(self) -> tuple[Slot, ...]:
+        """The states of cross-attention."""
+        return tuple(slot for slot in self.slots if isinstance(slot.layout, ReadOnly))
 
     @property
     def is_plain(self) -> bool:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+from exportkit.contract.axes import ENCODED, PAST, PAST_ENCODED
+
 Size = TypeVar("Size")  # a number, or the name of an axis
 
 
@@ -99,6 +101,21 @@ class Fixed(Layout):
         return state
 
 
+class ReadOnly(Fixed):
+    """An entry for each of the encoder's results. The step that is given it empty writes it, and no later one does."""
+
+    can_crop = True
+
+    @property
+    def sequence_axis(self) -> None:
+        return None
+
+    def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
+        """No number of tokens tells its length, so for a number it is the empty one."""
+        entries: Any = (PAST_ENCODED if length == PAST else ENCODED) if isinstance(length, str) else 0
+        return super().sized(batch, entries)
+
+
 @dataclass(frozen=True)
 class Grouped(Layout):
     """[batch, entries, width], with one entry for every `group` tokens, rounded up. A step returns all of it anew.
@@ -147,9 +164,10 @@ CONVOLUTION = Role("conv_state", ("conv_states",), ("conv",), unread_columns=1)
 RECURRENT = Role("recurrent_state", ("recurrent_states", "linear_cache", "ssm_states"), ("ssm", "recurrent"))
 COMPRESSED = Role("compressed_state", ("compressed_states",), sequence_axis=1)
 COMPRESSION_TAIL = Role("compression_tail", ("compression_tails",))
+CROSS_KEY, CROSS_VALUE = Role("encoder.key"), Role("encoder.value")
 UNKNOWN = Role("")  # a state of a model's own, which keeps the name that its cache gives it
 
-ROLES = (KEY, VALUE, CONVOLUTION, RECURRENT, COMPRESSED, COMPRESSION_TAIL)
+ROLES = (KEY, VALUE, CONVOLUTION, RECURRENT, COMPRESSED, COMPRESSION_TAIL, CROSS_KEY, CROSS_VALUE)
 ROLE_IN_TRANSFORMERS = {attribute: role for role in ROLES for attribute in role.in_transformers}
 ROLE_IN_OTHER_GRAPHS = {word: role for role in ROLES for word in role.in_other_graphs}
 
@@ -179,9 +197,12 @@ class Slot:
     alias: str | None = None  # in a graph for transformers.js: `conv.3` stands for past_conv.3 and present_conv.3
     group: int = 1  # tokens for each entry of the axis that follows the sequence
     order: tuple[int, ...] | None = None  # where the model's own cache has each of these axes, if in another order
+    prefix: str = ""  # of its name in a graph: `decoder.` beside the states of cross-attention
 
     @cached_property
     def layout(self) -> Layout:
+        if self.role in (CROSS_KEY, CROSS_VALUE):
+            return ReadOnly(self.shape)
         if self.group > 1:
             return Grouped(self.shape, self.group)
         return Growing(self.shape) if None in self.shape else Fixed(self.shape)
@@ -202,9 +223,9 @@ class Slot:
     @cached_property
     def past(self) -> str:
         """Its name as a graph's input."""
-        return f"past_{self.alias}" if self.alias else f"past_key_values.{self.key}"
+        return f"past_{self.alias}" if self.alias else f"past_key_values.{self.layer}.{self.prefix}{self.name}"
 
     @cached_property
     def present(self) -> str:
         """Its name as a graph's output."""
-        return f"present_{self.alias}" if self.alias else f"present.{self.key}"
+        return f"present_{self.alias}" if self.alias else f"present.{self.layer}.{self.prefix}{self.name}"

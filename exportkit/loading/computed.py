@@ -32,7 +32,7 @@ _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def is_custom(model_class: type) -> bool:
-    return not model_class.__module__.startswith("transformers.")
+    return not model_class.__module__.startswith(("transformers.", "exportkit."))
 
 
 def is_in_place(function: Function) -> bool:

@@ -16,7 +16,7 @@ import transformers
 from exportkit.compat.torch import uncompiled
 from exportkit.compat.transformers import DTYPE_ARGUMENT, STEPS_OF_GENERATE, plain_attention, use_eager_code
 from exportkit.contract.manifest import Origin
-from exportkit.contract.options import PathLike
+from exportkit.contract.options import HEAD_TASKS, TEXT_GENERATION, PathLike, Task
 from exportkit.errors import InputError, brief
 from exportkit.loading import live, merging
 from exportkit.loading.adapter import Adapter, find_parts, refuse_adapter_task
@@ -34,6 +34,7 @@ from exportkit.loading.custom import (
 from exportkit.loading.generation import as_json_holds, saved_generation_config
 from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.placeholders import streamed
+from exportkit.loading.processor import ProcessorSource, has_processor
 from exportkit.loading.quantized import (
     find_codes,
     refuse_quantized_config,
@@ -41,6 +42,8 @@ from exportkit.loading.quantized import (
     refuse_quantized_weights,
 )
 from exportkit.loading.stored import pickled_headers, stored_tensors
+from exportkit.loading.tables import own_modules
+from exportkit.loading.task import builder_for, task_of, whole_tasks
 from exportkit.loading.tokenizer import TokenizerSource, folders_at_hand, live_tokenizer, saved_tokenizer
 from exportkit.loading.unused import account_for, names_language_model, refuse_other_task
 from exportkit.loading.weights import Skeleton
@@ -61,6 +64,9 @@ class Source(ABC):
     notes: list[str]
     tokenizer: TokenizerSource
     trust_remote_code: bool = False
+    task: Task = TEXT_GENERATION
+    model_class: type
+    processor: ProcessorSource = ProcessorSource()
 
     @abstractmethod
     def eager(self) -> transformers.PreTrainedModel:
@@ -84,12 +90,26 @@ class Source(ABC):
                 self.notes.append(note)
             return None
 
+    def _refuse_own_code(self, has_own_code: bool) -> None:
+        """How a graph treats such code at every size is established for a plain decoder only."""
+        if has_own_code and self.task != TEXT_GENERATION:
+            raise InputError(
+                f"{self.name} has hooks or code of its own, which exportkit takes only for text-generation, not for "
+                f"{self.task}. Remove them, or use transformers' own class for this model."
+            )
+
     def _describe(self, model_class: type, dtypes: set[str], replaced: Iterable[str]) -> None:
         """`replaced` are the attributes that the model has besides those of its class."""
         stored = " and ".join(sorted(dtypes))
         self.notes = [f"The source has {stored} weights, which were upcast to fp32 on loading."] if dtypes else []
+        self.model_class = model_class
+        if self.task != TEXT_GENERATION:
+            return
         if self.config.get_text_config() is not self.config:
-            self.notes.append(f"Only the text decoder of this multimodal {self.config.model_type} model was exported.")
+            whole = "".join(f" For the whole, pass --task {task}." for task in whole_tasks(self.config)[:1])
+            self.notes.append(
+                f"Only the text decoder of this multimodal {self.config.model_type} model was exported.{whole}"
+            )
         own = {name for each in model_class.__mro__ if is_custom(each) for name in vars(each)} | set(replaced)
         if steps := [name for name in STEPS_OF_GENERATE if name in own]:
             self.notes.append(
@@ -99,7 +119,7 @@ class Source(ABC):
 
 
 class LiveSource(Source):
-    def __init__(self, model: torch.nn.Module, trust_remote_code: bool) -> None:
+    def __init__(self, model: torch.nn.Module, trust_remote_code: bool, task: Task | None = None) -> None:
         self.trust_remote_code = trust_remote_code  # for its tokenizer
         self._model: Any = uncompiled(model)  # a transformers model, or peft's wrapper around one
         self._wrappers = [model] if model is not self._model else []
@@ -111,13 +131,9 @@ class LiveSource(Source):
         self.config = inner.config
         refuse_quantized_config(self.name, self.config.to_dict())
         refuse_quantized_modules(self.name, inner)
-        if merging.is_adapted(self._model):
-            refuse_adapter_task("This", merging.task_of(self._model))
-        refuse_other_task("This model", [self.name])
-        if self.config.model_type in transformers.CONFIG_MAPPING:
-            auto_class(self.name, self.config, False)
-        if inner.get_output_embeddings() is None and not inner.can_generate():
-            raise InputError(f"{self.name} has no language-model head. Load it with AutoModelForCausalLM.")
+        self.task = task or task_of(self.config, [self.name])
+        self._refuse_own_code(bool(own_modules(inner) or any(map(hooked_modules, (inner, *self._wrappers)))))
+        self._refuse_other_task(inner)
         # whether its copies share their weights with the caller's model
         self._shares = live.has_weights_to_share(inner) and not writes_to_weights(live.eager_copy(inner))
         if hooked_modules(inner):
@@ -133,7 +149,22 @@ class LiveSource(Source):
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         dtypes = {names[each.dtype] for each in inner.parameters() if each.dtype in names}
         self._describe(type(inner), dtypes, vars(inner))
-        self.notes += _doubts(inner, next(iter(folders_at_hand(inner)), None))
+        folder = next(iter(folders_at_hand(inner)), None)
+        self.notes += _doubts(inner, folder)
+        if self.task not in (TEXT_GENERATION, *HEAD_TASKS):
+            self.processor = ProcessorSource(folder)
+
+    def _refuse_other_task(self, inner: transformers.PreTrainedModel) -> None:
+        if merging.is_adapted(self._model):
+            refuse_adapter_task("This", merging.task_of(self._model))
+        refuse_other_task("This model", [self.name])
+        builder = transformers.AutoModelForCausalLM
+        if self.task != TEXT_GENERATION:
+            builder = builder_for(self.name, self.config, self.task)
+        elif self.config.model_type in transformers.CONFIG_MAPPING:
+            auto_class(self.name, self.config, False)
+        if inner.get_output_embeddings() is None and not inner.can_generate():
+            raise InputError(f"{self.name} has no language-model head. Load it with {builder.__name__}.")
 
     def eager(self) -> transformers.PreTrainedModel:
         model = merging.unwrapped(live.eager_copy(self._model, share=self._shares))
@@ -170,11 +201,18 @@ def _doubts(model: transformers.PreTrainedModel, folder: Path | None) -> list[st
 
 
 class CheckpointSource(Source):
-    def __init__(self, checkpoint: Checkpoint, adapter: Adapter | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, adapter: Adapter | None, trust_remote_code: bool, task: Task | None = None
+    ) -> None:
         self._checkpoint, self._adapter, self.trust_remote_code = checkpoint, adapter, trust_remote_code
         self.name = checkpoint.name
         self.config = read_config(checkpoint, trust_remote_code)
-        builder = auto_class(self.name, self.config, trust_remote_code)
+        self.task = task or task_of(self.config, self.config.architectures or [])
+        if self.task == TEXT_GENERATION:
+            builder = auto_class(self.name, self.config, trust_remote_code)
+        else:
+            builder = builder_for(self.name, self.config, self.task)
+            self._refuse_own_code(trust_remote_code and has_model_code(self.config, builder))
         self._refuse_other_task()
         files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None))
         self._stored = stored_tensors(files) if files[0].suffix == ".safetensors" else None
@@ -193,6 +231,9 @@ class CheckpointSource(Source):
         companion = adapter.companion(trust_remote_code) if adapter and tuned else None
         self.generation_config = saved_generation_config(checkpoint, self.config, companion)
         self.tokenizer = saved_tokenizer(checkpoint, companion, trust_remote_code)
+        if self.task not in (TEXT_GENERATION, *HEAD_TASKS):
+            is_tuned = companion is not None and has_processor(companion.folder)
+            self.processor = ProcessorSource((companion if companion and is_tuned else checkpoint).folder)
         self.origin = Origin(checkpoint.name, checkpoint.revision, *((tuned.name, tuned.revision) if tuned else ()))
         names = {"BF16": "bf16", "F16": "fp16"}
         dtypes = {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
@@ -307,12 +348,18 @@ class CheckpointSource(Source):
 
 
 def open_source(
-    model: ModelLike, *, revision: str | None = None, adapter: PathLike | None = None, trust_remote_code: bool = False
+    model: ModelLike,
+    *,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
+    trust_remote_code: bool = False,
+    task: Task | None = None,
 ) -> Source:
+    """Without a `task`, the model's class or its config's `architectures` name it."""
     if isinstance(model, torch.nn.Module):
         if revision or adapter:
             raise InputError(
                 "`revision` and `adapter` apply to a Hub id or a folder. Apply them to a live model yourself."
             )
-        return LiveSource(model, trust_remote_code)
-    return CheckpointSource(*find_parts(model, revision, adapter, trust_remote_code), trust_remote_code)
+        return LiveSource(model, trust_remote_code, task)
+    return CheckpointSource(*find_parts(model, revision, adapter, trust_remote_code), trust_remote_code, task)

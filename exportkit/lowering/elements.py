@@ -121,8 +121,8 @@ def _with(index: Index, axis: int, position: Term) -> Index:
 
 
 class Elements:
-    def __init__(self, mask: Value) -> None:
-        """`mask` is the graph's attention_mask, which holds 0 and 1."""
+    def __init__(self, mask: Value | None) -> None:
+        """`mask` is the graph's attention_mask, which holds 0 and 1. An encoder may have none."""
         self.solver = Solver()
         self._mask = mask
         self._known: dict[

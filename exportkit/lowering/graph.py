@@ -11,15 +11,23 @@ import onnx_ir as ir
 
 from exportkit.contract.manifest import GraphFacts
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import DECODER, SIZE_SOURCES, components
+from exportkit.contract.signature import (
+    DECODER,
+    SIZE_SOURCES,
+    Component,
+    Signature,
+    decoder_components,
+    encoder_components,
+)
 from exportkit.contract.spec import DecoderSpec
 from exportkit.loading.weights import Storage, Weight
 from exportkit.lowering import kernels
-from exportkit.lowering.emitter import MICROSOFT, Emitter, Value, typed
+from exportkit.lowering.emitter import MICROSOFT, Emitter, Value, dims, typed
 from exportkit.lowering.fallback import OPSET
 from exportkit.lowering.tensors import is_weight, weight_of
 from exportkit.targets import Target
-from exportkit.tracing.sizes import SYMBOLS, symbolic_shape
+from exportkit.tasks.flat import named_axes
+from exportkit.tracing.sizes import symbol, symbolic_shape
 
 IR_VERSION = 10
 
@@ -34,7 +42,7 @@ class Refused(NamedTuple):
 
 @dataclass
 class Graph:
-    """All components of an export as one graph, so that they share their weights."""
+    """A decoder with its lookup, so that they share their weights. Or an encoder, whose spec has no states."""
 
     g: Emitter
     spec: DecoderSpec
@@ -46,18 +54,27 @@ class Graph:
     refusals: list[Refused] = field(default_factory=list)
     attention_layers: dict[ir.Node, int] = field(default_factory=dict)  # of each one's Softmax and Attention nodes
     splits_if_causal: bool = False  # only the masks of its own code stand against running a call in parts
+    is_encoder: bool = False
 
     @classmethod
-    def empty(cls, spec: DecoderSpec, options: GraphOptions) -> Graph:
+    def empty(cls, spec: DecoderSpec, options: GraphOptions, is_encoder: bool = False) -> Graph:
         g = Emitter(ir.Graph([], [], nodes=[], name=DECODER.name, opset_imports={"": OPSET, MICROSOFT: 1}))
         g.kernels = kernels.available_from(options.runs_on.oldest_onnxruntime)
-        inputs = {}
-        for port in (port for signature in components(spec, options).values() for port in signature.inputs):
+        graph = cls(g, spec, options, {}, is_encoder=is_encoder)
+        ports = [port for signature in graph.components.values() for port in signature.inputs]
+        for port in ports:
             dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
-            inputs[port.name] = typed(g.input(port.name, dtype, port.axes), dtype, symbolic_shape(port))
-        for size, (name, axis) in SIZE_SOURCES.items():
-            g.define(SYMBOLS[size], inputs[name], axis)
-        return cls(g, spec, options, inputs)
+            graph.inputs[port.name] = typed(g.input(port.name, dtype, port.axes), dtype, symbolic_shape(port))
+        for port in reversed(ports if is_encoder else spec.extra_inputs):
+            for axis, size in named_axes(port).items():
+                g.define(symbol(size), graph.inputs[port.name], axis)
+        for size, (name, axis) in () if is_encoder else SIZE_SOURCES.items():
+            g.define(symbol(size), graph.inputs[name], axis % len(dims(graph.inputs[name])))
+        return graph
+
+    @property
+    def components(self) -> dict[Component, Signature]:
+        return encoder_components(self.spec) if self.is_encoder else decoder_components(self.spec, self.options)
 
     @property
     def target(self) -> Target:

@@ -17,7 +17,8 @@ from torch.fx.node import map_arg
 from exportkit.compat.torch import tree_leaves
 from exportkit.compat.tracer import Operator
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import EMBEDDINGS, INPUTS_EMBEDS, LOGITS, components
+from exportkit.contract.signature import EMBED_TOKENS, EMBEDDINGS, INPUTS_EMBEDS
+from exportkit.contract.state import Slot
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, Weight
 from exportkit.lowering import mutation
@@ -29,8 +30,6 @@ from exportkit.lowering.operators import Env, constant_of, lower_operator
 from exportkit.lowering.tensors import add_weight
 from exportkit.tracing import markers
 from exportkit.tracing.program import Trace
-from exportkit.tracing.sizes import B, S, T
-from exportkit.tracing.solver import as_expression
 from exportkit.tracing.splitting import Parts
 
 Node = torch.fx.Node
@@ -46,7 +45,7 @@ class _Translator:
         trace.program = mutation.functional(trace.program)
         self.trace, self.skeleton, self.sizes = trace, skeleton, trace.sizes()
         self.inputs, self.outputs = trace.inputs, trace.outputs
-        self.graph = Graph.empty(trace.spec, options)
+        self.graph = Graph.empty(trace.spec, options, trace.is_encoder)
         self.graph.splits_if_causal = trace.parts is Parts.IF_CAUSAL
         self.graph.facts.notes += trace.notes
         self.g: Emitter = self.graph.g
@@ -56,19 +55,29 @@ class _Translator:
         self.results: dict[str, Value] = {}  # by the name of an output
         described = trace.program.graph_signature.input_specs
         self.tensor_names = {spec.arg.name: spec.target for spec in described if spec.target}  # by placeholder
+        self.call_sizes = set(self.g.symbols)
+        self.prefix = "" if trace.is_encoder else _PREFIX
+        # Attention reads these states as they come in. What the trace computes for them only goes out.
+        self.cross_states = {
+            self.outputs[each.present]: each for each in trace.signature.slots if each in trace.spec.read_only
+        }
+        self.twins_slots: dict[Slot, Slot] = {}  # by the template's, while a twin is translated
 
     def run(self) -> Graph:
         graph, nodes = self.graph, list(self.trace.program.graph.nodes)
         for guard in graph.spec.guards:
             self.assertions.on_sizes(guard.condition, guard.text)
+        for branch in self.trace.asserted:
+            self.assertions.on_value(self.g.size(branch.condition), str(branch.condition))
         env: Env = {node: graph.inputs[name] for name, node in self.inputs.items()}
         env |= {node: self._tensor(node) for node in nodes if node.name in self.tensor_names}
         self._walk(nodes, env)
-        self.results |= {name: env[node] for name, node in self.outputs.items()}
-        self.results[LOGITS] = self.assertions.gate(self.results[LOGITS], self.graph.target.is_standard)
-        for signature in components(graph.spec, graph.options).values():
+        self.results = {name: env[node] for name, node in self.outputs.items()} | self.results
+        first = next(iter(self.outputs))
+        self.results[first] = self.assertions.gate(self.results[first], self.graph.target.is_standard)
+        for component, signature in graph.components.items():
             for name in signature.output_names:
-                graph.add_output(name, self.results[name])
+                graph.add_output(name, self.results[EMBEDDINGS if component is EMBED_TOKENS else name])
         graph.prune()
         return graph
 
@@ -77,9 +86,9 @@ class _Translator:
         if name.startswith("_assert_async"):
             assert isinstance(condition, Value)
             self.assertions.on_value(condition, str(message[0]) if message else "its own assertion to hold")
-        elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= {B, S, T}:
+        elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= self.call_sizes:
             if not condition.free_symbols & self.offsets:
-                self.assertions.on_sizes(as_expression(condition), str(condition))
+                self.assertions.on_value(self.g.size(condition), str(condition))
 
     def _weight_of(self, placeholder: Node) -> Weight | None:
         """None for a node that is no weight, such as a constant that the tracer found."""
@@ -87,7 +96,7 @@ class _Translator:
         if name is None:
             return None
         constant = self.trace.program.constants.get(name)
-        return self.skeleton.weights.get(name.removeprefix(_PREFIX)) or self.skeleton.weight_of(constant)
+        return self.skeleton.weights.get(name.removeprefix(self.prefix)) or self.skeleton.weight_of(constant)
 
     def _tensor(self, placeholder: Node) -> Value:
         if weight := self._weight_of(placeholder):
@@ -110,6 +119,9 @@ class _Translator:
                 env[node] = operator.attrgetter(str(node.target))(node.graph.owning_module)
             elif node.op == "call_function":
                 env[node] = self._call(node, env)
+            if slot := self.cross_states.get(node):
+                slot = self.twins_slots.get(slot, slot)
+                self.results[slot.present], env[node] = env[node], self.graph.inputs[slot.past]
 
     def _call(self, node: Node, env: Env) -> Any:
         traced, name = node.meta.get("val"), getattr(node.target, "__name__", "")
@@ -179,10 +191,11 @@ class _Translator:
         # A size that depends on data, such as the count of `nonzero`, is another in each layer.
         counts = self._data_sizes(nodes[start:end]) - self._data_sizes(nodes[:start])
         self.sizes.renamed = {count: sympy.Symbol(f"{count} of {name}", **count.assumptions0) for count in counts}
+        self.twins_slots = own_slots
         self._walk(nodes[start + 1 : end + 1], env)
-        self.sizes.renamed = {}
+        self.sizes.renamed, self.twins_slots = {}, {}
         self._walk([self.outputs[slot.present] for slot in own_slots if slot.order], env)
-        self.results |= {own.present: env[self.outputs[slot.present]] for slot, own in own_slots.items()}
+        self.results = {own.present: env[self.outputs[slot.present]] for slot, own in own_slots.items()} | self.results
         return env[nodes[end]]
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from exportkit import progress
 from exportkit.contract.manifest import Digest, Manifest, OtherVariant
-from exportkit.contract.options import GraphOptions
+from exportkit.contract.options import TEXT_GENERATION, GraphOptions
+from exportkit.errors import InputError
+from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import digests
 from exportkit.pipeline.products import Job, Probed, Traced
 from exportkit.pipeline.stages import TRACED, run_stages
@@ -16,11 +18,22 @@ from exportkit.system.resources import require_disk
 from exportkit.writing.browser import write_for_browsers
 from exportkit.writing.configs import write_configs
 from exportkit.writing.genai.config import write_genai_config
+from exportkit.writing.processor import write_processor
 from exportkit.writing.tokenizer import write_tokenizer
 from exportkit.writing.tokenizer_notes import tokenizer_notes
 
 _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
 _OTHER_FILES = 2**20
+
+
+def options_for(source: Source, asked: GraphOptions) -> GraphOptions:
+    """With what only the model tells. Pictures and sounds enter a prompt as embeddings."""
+    options = replace(asked, task=source.task)
+    if not options.has_parts:
+        return options
+    if options.inputs_embeds and source.config.is_encoder_decoder:
+        raise InputError(f"--inputs-embeds does not apply to an encoder-decoder such as {source.name}. Drop it.")
+    return replace(options, inputs_embeds=not source.config.is_encoder_decoder)
 
 
 def _files(folder: Path) -> list[str]:
@@ -47,6 +60,7 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
     source, options, folder = job.source, job.options, job.folder
     bytes_each = sum(_BYTES_PER_PARAMETER[each.quantize or each.dtype] for each in (options, *others))
     require_disk(folder, int(source.parameter_count * bytes_each) + _OTHER_FILES)
+    write_processor(source.processor, folder)
     write_tokenizer(source, folder)
     write_configs(source, options, folder)
     if others and traced is None:
@@ -58,7 +72,8 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
         other = _build_graph(replace(job, options=each), traced)
         manifest.other_variants.append(OtherVariant(each, other.spec, other.graph, other.graph_files))
         manifest.weights |= other.weights
-    manifest.other_notes = write_genai_config(source, manifest, folder)
+    if options.task == TEXT_GENERATION:
+        manifest.other_notes = write_genai_config(source, manifest, folder)
     if options.runs_on.for_browsers:
         write_for_browsers(manifest, folder)
     manifest.other_notes += tokenizer_notes(source, manifest.spec, folder)

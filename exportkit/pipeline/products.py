@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -25,6 +25,7 @@ from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner
 from exportkit.tasks.flat import FlatDecoder
+from exportkit.tasks.part import Encoder
 from exportkit.tasks.probe import Probe
 from exportkit.tracing.program import Trace
 from exportkit.tracing.pt2 import deployable, save_pt2
@@ -53,6 +54,7 @@ def _embedding(job: Job, skeleton: Skeleton) -> torch.nn.Module | None:
 class Probed:
     skeleton: Skeleton
     probe: Probe
+    encoder: Encoder | None = None
 
     def runner(self, job: Job) -> Runner:
         """The model under the patches. The skeleton must hold its weights."""
@@ -66,6 +68,7 @@ class Traced:
 
     skeleton: Skeleton
     trace: Trace
+    encoder: Trace | None = None  # before the decoder
 
     def runner(self, job: Job) -> Runner:
         return FlatRunner(deployable(self.trace).module(), self.trace.spec, job.options, _embedding(job, self.skeleton))
@@ -85,14 +88,24 @@ class Lowered:
     traced: Traced
     graph: Graph
     used: set[Weight]  # those that the model's own operators read
+    encoder: Graph | None = None  # before the decoder
     is_stored: bool = False
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.graph, self.encoder] if self.encoder else [self.graph]
 
     def store(self, job: Job, precision: Sequence[Pass] = ()) -> None:
         """Write the graph's files, unless that is done."""
         if not self.is_stored:
             run_passes(self.graph, storage_passes(precision))
+            if self.encoder:
+                run_passes(self.encoder, storage_passes(()))
             progress.step("Writing the weights")
-            write_onnx(self.graph, job.folder)
+            write_onnx(self.graphs, job.folder)
+            if self.encoder:
+                self.graph.spec = replace(self.graph.spec, encoder=self.encoder.spec.encoder)
+                self.graph.facts.include(self.encoder.facts)
             self.is_stored = True
 
     def runner(self, job: Job) -> Runner:

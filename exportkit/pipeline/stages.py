@@ -28,6 +28,8 @@ from exportkit.precision.streaming import Streaming
 from exportkit.tasks import texts
 from exportkit.tasks.probe import probe
 from exportkit.tasks.trials import require_embeddings_suffice, with_loss_tried, with_padding_tried
+from exportkit.tasks.whole import WholeSource
+from exportkit.tracing.encoder import trace_encoder
 from exportkit.tracing.program import trace_for_onnx, trace_in_full
 
 Given = TypeVar("Given", bound=Source | Product)
@@ -48,6 +50,9 @@ class Stage(Generic[Given, Made]):
 def _probe(job: Job, source: Source) -> Probed:
     progress.step("Probing the model")
     skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.merged())
+    if isinstance(source, WholeSource):
+        decoder: Any = skeleton.model
+        return Probed(skeleton, with_padding_tried(decoder, source.probe(decoder)), source.encoder(decoder))
     probed = with_loss_tried(skeleton.model, with_padding_tried(skeleton.model, probe(skeleton.model)))
     if job.options.inputs_embeds:
         require_embeddings_suffice(skeleton.model, probed)
@@ -57,11 +62,13 @@ def _probe(job: Job, source: Source) -> Probed:
 def _trace(job: Job, probed: Probed) -> Traced:
     progress.step("Tracing")
     trace = trace_for_onnx if job.options.format == "onnx" else trace_in_full
-    return Traced(probed.skeleton, trace(probed.skeleton.model, probed.probe, job.options))
+    encoder = probed.encoder and trace_encoder(probed.encoder, probed.probe.spec)
+    return Traced(probed.skeleton, trace(probed.skeleton.model, probed.probe, job.options), encoder)
 
 
 def _lower_for_target(job: Job, lowered: Lowered) -> Lowered:
-    run_passes(lowered.graph, structure_passes(job.options.runs_on))
+    for graph in lowered.graphs:
+        run_passes(graph, structure_passes(job.options.runs_on))
     return lowered
 
 
@@ -69,7 +76,8 @@ def _translate(job: Job, traced: Traced) -> Lowered:
     """For a target without kernels, this is all the lowering that there is."""
     progress.step("Lowering to ONNX")
     graph = translate(traced.trace, traced.skeleton, job.options)
-    lowered = Lowered(traced, graph, used=set(map(weight_of, graph.weights())))
+    lowered = Lowered(traced, graph, set(), traced.encoder and translate(traced.encoder, traced.skeleton, job.options))
+    lowered.used = {weight_of(value) for each in lowered.graphs for value in each.weights()}
     return _lower_for_target(job, lowered) if job.options.runs_on.is_standard else lowered
 
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Self
 
 import torch
 import transformers
 
-from exportkit.cache.walk import State
+from exportkit.cache.walk import State, without_cross_state
 from exportkit.compat.torch import add_hook_after, add_hook_before, uncompiled
 from exportkit.compat.tracer import assume
 from exportkit.compat.transformers import returned_cache
-from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
+from exportkit.contract.axes import BATCH, ENCODED, PAST, PAST_ENCODED, SEQUENCE, TOTAL
 from exportkit.contract.options import GraphOptions, Logits
+from exportkit.contract.port import Port
 from exportkit.contract.signature import (
     ATTENTION_MASK,
     INPUT_IDS,
@@ -22,7 +23,6 @@ from exportkit.contract.signature import (
     LAST_HIDDEN_STATE,
     LOGITS,
     POSITION_IDS,
-    Port,
     Signature,
     decoder_signature,
 )
@@ -59,9 +59,17 @@ def dynamic_axes(port: Port) -> dict[int, object]:
 
 
 def as_arguments(signature: Signature, by_input: Sequence[object]) -> tuple[object, ...]:
-    """One thing for each input, grouped as `forward` takes them: the states are one argument."""
-    others = len(signature.inputs) - len(signature.slots)
+    """One thing for each input, grouped as `forward` takes them: the states and all after them are one argument."""
+    others = next(index for index, port in enumerate(signature.inputs) if port.slot)
     return (*by_input[:others], tuple(by_input[others:]))
+
+
+def tie_named_axes(inputs: Mapping[Port, Tensor]) -> None:
+    """Tell the tracer that axes of one name have one size."""
+    first: dict[str, int] = {}
+    for port, tensor in inputs.items():
+        for axis, name in named_axes(port).items():
+            assume(tensor.shape[axis] == first.setdefault(name, tensor.shape[axis]))
 
 
 def _inside_wrappers(given: torch.nn.Module) -> transformers.PreTrainedModel:
@@ -119,11 +127,11 @@ class FlatDecoder(torch.nn.Module):
     def example_inputs(self, batch: int = 2, length: int = 3, past: int = 5) -> tuple[Tensor, ...]:
         """Inputs of these sizes to trace with. With `past=0`, the states are the empty ones."""
         table = self.model.get_input_embeddings().weight
-        sizes = {BATCH: batch, SEQUENCE: length, PAST: past, TOTAL: past + length}
+        sizes = {BATCH: batch, SEQUENCE: length, PAST: past, TOTAL: past + length, ENCODED: 7, PAST_ENCODED: 7}
 
         def example(port: Port) -> Tensor:
             dtype = table.dtype if port.name == INPUTS_EMBEDS else getattr(torch, port.dtype)
-            fill = 1 if port.name in (INPUT_IDS, ATTENTION_MASK) else 0
+            fill = 1 if port.name in (INPUT_IDS, ATTENTION_MASK) else port.fill or 0
             # The tracer would fix a single group, so such a state gets a second one, which is never read.
             seen = max(past, port.slot.group + 1) if past and port.slot and port.slot.group > 1 else past
             tensor = torch.full(port.shape(sizes | {PAST: seen}), fill, dtype=dtype, device=table.device)
@@ -154,7 +162,7 @@ class FlatDecoder(torch.nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor
     ) -> tuple[Tensor, ...]:
         slots = self._signature.slots
-        if len(states) != len(slots):
+        if len(states) != len(slots) + len(self._probe.spec.extra_inputs):
             raise InputError(f"This decoder takes {len(slots)} state tensors, and got {len(states)}.")
         with patched_for_tracing(), evaluating(self.model):
             inputs = (input_ids, attention_mask, position_ids, *states)
@@ -168,10 +176,14 @@ class FlatDecoder(torch.nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *states: Tensor
     ) -> tuple[Tensor, ...]:
         slots = self._signature.slots
-        state = {slot.key: tensor for slot, tensor in zip(slots, states, strict=True)}
+        state = {slot.key: tensor for slot, tensor in zip(slots, states, strict=False)}
+        extras = dict(zip(self._probe.spec.extra_inputs, states[len(slots) :], strict=True))
         past = self._tie_sizes(input_ids, attention_mask, position_ids, state)
+        if extras:
+            tie_named_axes({self._signature.inputs[0]: input_ids} | extras)
         mask = self._probe.model_mask(attention_mask, input_ids.shape[1])
         inputs = {"attention_mask": mask, "position_ids": position_ids, **self._tokens(input_ids)}
+        inputs |= {port.name: tensor for port, tensor in extras.items()}
         # Dynamo only records a write to a module, and its export makes none
         is_written = not (torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting())
         with forgetting(self._own_modules if is_written else ()), ExitStack() as hooks:
@@ -191,7 +203,7 @@ class FlatDecoder(torch.nn.Module):
         return {"inputs_embeds" if self._options.inputs_embeds else "input_ids": first}
 
     def _cache(self, state: State, past: int) -> transformers.Cache | None:
-        return self._probe.cache.fill(self._all_states(state), past)
+        return without_cross_state(self._probe.cache.fill(self._all_states(state), past))
 
     def _all_states(self, state: State) -> State:
         """A copy of each fixed-size state, which a model may overwrite in place."""
@@ -205,9 +217,10 @@ class FlatDecoder(torch.nn.Module):
         past = pasts[0] if pasts else mask.shape[1] - ids.shape[1]
         if torch.jit.is_tracing():  # its sizes are tensors, and it takes no facts about them
             return past
-        equal = [(tensor.shape[0], ids.shape[0]) for tensor in (mask, positions, *state.values())]
+        equal = [(tensor.shape[0], ids.shape[0]) for tensor in (mask, *state.values())]
+        equal += [(positions.shape[-2], ids.shape[0])]
         equal += [(other, past) for other in pasts[1:]]
-        equal += [(positions.shape[1], ids.shape[1]), (mask.shape[1], past + ids.shape[1])]
+        equal += [(positions.shape[-1], ids.shape[1]), (mask.shape[1], past + ids.shape[1])]
         for left, right in equal:
             if type(left) is int and type(right) is int and left != right:
                 shapes = ", ".join(str(list(tensor.shape)) for tensor in (ids, mask, positions, *state.values()))

@@ -14,12 +14,13 @@ import transformers
 from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
 from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
-from exportkit.contract.state import RECURRENT, Slot, groups_in, role_of, state_key
+from exportkit.contract.state import CROSS_KEY, CROSS_VALUE, RECURRENT, Slot, groups_in, role_of, state_key
 from exportkit.errors import ExportError, brief
 from exportkit.loading.computed import is_custom
 from exportkit.loading.custom import why_it_fails
 from exportkit.loading.tables import forgetting, own_modules, without_growing_tables
 from exportkit.patching.engine import restored, unpatched
+from exportkit.tasks.part import DecoderPart
 from exportkit.tasks.sparse import group_sizes, sparse_thresholds
 from exportkit.tasks.standin import StandInWeights
 
@@ -35,7 +36,12 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
     "attention_mask": "an attention_mask of ones",
     "use_cache": "use_cache=True",
 }
-_WRAPPERS = ("exportkit.patching.", StandInWeights.__module__)
+_WRAPPERS = (
+    "exportkit.patching.",
+    StandInWeights.__module__,
+    "exportkit.tasks.prompted",
+    "exportkit.tasks.encoder_decoder",
+)
 _MIXED_TYPES = " If an edit refers to your half-precision modules, call model.float() first."
 SAME_ANSWER = 1e-3  # of the largest logit
 
@@ -89,7 +95,10 @@ def is_models_own(error: BaseException) -> bool:
 
 def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The members of the module list that holds most of the parameters."""
-    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    modules = (
+        model.decoder.named_modules(prefix=model.stack) if isinstance(model, DecoderPart) else model.named_modules()
+    )
+    lists = [(name, module) for name, module in modules if isinstance(module, torch.nn.ModuleList)]
     if not lists:
         return {}
     name, largest = max(lists, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
@@ -140,7 +149,7 @@ def _slots(
         sizes = list(zip(tensor.shape, others[path].shape, strict=True))
         order = _axis_order(sizes, role_of(name).is_attention)
         sizes = [sizes[axis] for axis in order or range(len(sizes))]
-        if role_of(name).is_attention:
+        if role_of(name).is_attention or role_of(name) in (CROSS_KEY, CROSS_VALUE):
             sizes[-2] = lengths  # a sliding layer stops growing, but the graph keeps its whole history
         group = groups.get(state_key(layer, name), 1)
         if group > 1 and sizes[1] == tuple(groups_in(length, group) for length in lengths):

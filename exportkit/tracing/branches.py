@@ -15,7 +15,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -123,10 +123,10 @@ class BranchLog:
 
         shape_env.evaluate_expr = noted
 
-    def branches(self, sizes: Sizes) -> list[Branch]:
+    def branches(self, sizes: Sizes, symbols: Set[sympy.Symbol] = frozenset({B, S, T})) -> list[Branch]:
         """Those on the sizes of a call. One on a size that depends on data is an assertion in the program."""
         named = (Branch(sizes.rewrite(each.condition), each.place, each.in_own_code) for each in self._branches)
-        return [each for each in dict.fromkeys(named) if each.condition.free_symbols <= {B, S, T}]
+        return [each for each in dict.fromkeys(named) if each.condition.free_symbols <= symbols]
 
 
 def _as_condition(question: sympy.Basic, answer: sympy.Basic) -> Condition:
@@ -146,6 +146,16 @@ def _always(solver: Solver, condition: Condition, premises: list[Condition]) -> 
         return solver.proves(solver.term(condition), *known)
     except Inexpressible:
         return False
+
+
+def unproved(branches: Iterable[Branch]) -> list[Branch]:
+    """Those that may go the other way at some sizes from 2 on."""
+    solver, by_condition = Solver(), {each.condition: each for each in branches}
+    return [
+        branch
+        for condition, branch in by_condition.items()
+        if not _always(solver, condition, [size >= 2 for size in condition.free_symbols])
+    ]
 
 
 def _longest(solver: Solver, admitted: Term) -> int | None:

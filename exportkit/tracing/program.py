@@ -25,14 +25,24 @@ from exportkit.loading.computed import is_custom
 from exportkit.patching.engine import patched
 from exportkit.patching.scan import as_one_operator
 from exportkit.tasks.flat import FlatDecoder, as_arguments, dynamic_axes
+from exportkit.tasks.part import DecoderPart
 from exportkit.tasks.probe import Probe, decoder_layers
 from exportkit.tracing import markers
-from exportkit.tracing.branches import HAS_PAST, Branch, BranchLog, Region, admit_parts, establish_guards, longest_total
+from exportkit.tracing.branches import (
+    HAS_PAST,
+    Branch,
+    BranchLog,
+    Region,
+    admit_parts,
+    establish_guards,
+    longest_total,
+    unproved,
+)
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.logarithms import following_logarithms
 from exportkit.tracing.own_code import MarkingOwnCode, callers, is_own_code
 from exportkit.tracing.sampling import admitted_positions, require_idle_skips, take_samples
-from exportkit.tracing.sizes import B, S, Sizes, T
+from exportkit.tracing.sizes import B, E, S, Sizes, T
 from exportkit.tracing.splitting import Parts, own_code_allows_parts
 from exportkit.tracing.twins import Twin, alike_without_cache, find_twins, standing_in
 from exportkit.tracing.values import Answering, Branching, Kind, NeedsSamples
@@ -50,6 +60,8 @@ class Trace:
     branches: list[Branch] = field(default_factory=list)
     parts: Parts = Parts.NEVER
     notes: list[str] = field(default_factory=list)
+    asserted: list[Branch] = field(default_factory=list)  # on an encoder's sizes, of which no guard can speak
+    is_encoder: bool = False
 
     @property
     def inputs(self) -> dict[str, torch.fx.Node]:
@@ -93,7 +105,8 @@ class _ForOnnx(_AsCalled):
     def _tokens(self, first: torch.Tensor) -> dict[str, torch.Tensor]:
         if not self._marks_embeddings:
             return {"input_ids": first}
-        return {"inputs_embeds": markers.mark(self.model.get_input_embeddings()(first), markers.EMBEDDINGS, "")}
+        tokens = {"inputs_embeds": markers.mark(self.model.get_input_embeddings()(first), markers.EMBEDDINGS, "")}
+        return tokens | {"input_ids": first} if isinstance(self.model, DecoderPart) else tokens
 
     def _all_states(self, state: State) -> State:
         state = super()._all_states(state)
@@ -151,7 +164,7 @@ class _Tracer:
             answering = self._answering(inputs, region, padded, traced=True)
             log.listen(symbols[0].node.shape_env, answering.settle)
             sizes = Sizes(dict(zip(flat._signature.inputs, inputs, strict=True)))
-            traced = {B: len(example[1]), S: example[2].shape[1], T: example[1].shape[1]}
+            traced = {B: len(example[1]), S: example[2].shape[-1], T: example[1].shape[1]}
             try:
                 logarithms = following_logarithms(flat._own_modules, sizes, traced, on_guard)
                 with logarithms, MarkingOwnCode() as own_code, answering:
@@ -171,6 +184,8 @@ class _Tracer:
         program = export_program(flat, example, as_arguments(flat._signature, shapes), flat.model)
         trace = Trace(program, flat._probe.spec, flat._signature, twins)
         trace.branches = log.branches(trace.sizes()) + unheard
+        about_encoder = (each for each in log.branches(trace.sizes(), {B, S, T, E}) if each.condition.has(E))
+        trace.asserted = unproved(about_encoder)
         return trace
 
     def _twins(self, region: Region, padded: bool) -> dict[str, Twin]:

@@ -15,6 +15,7 @@ from torch.fx.node import Argument, map_arg
 
 from exportkit.compat.tracer import ASSERT_SCALAR, drop_input_guards, size_range
 from exportkit.contract.guards import FUNCTIONS, INFIX, fold
+from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, SIZE_SOURCES
 from exportkit.tracing.program import Trace, export_program
 from exportkit.tracing.sizes import B, S, Sizes, T
@@ -54,7 +55,7 @@ def _assert_guards(trace: Trace) -> None:
         if not isinstance(value, str):
             return value
         name, axis = SIZE_SOURCES[value]
-        return call(torch.ops.aten.sym_size.int, inputs[name], axis)
+        return call(torch.ops.aten.sym_size.int, inputs[name], axis % inputs[name].meta["val"].ndim)
 
     operators = {name: partial(call, function) for name, function in _OPERATORS.items()}
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
@@ -99,5 +100,7 @@ def save_pt2(trace: Trace, embedding: torch.nn.Module | None, folder: Path) -> N
         lookup = export_program(embedding, (torch.ones(2, 3, dtype=torch.long),), shapes, embedding)
         programs[EMBED_TOKENS] = _unbounded(lookup)
     for component, program in programs.items():
-        with (folder / component.file("pt2")).open("wb") as file:  # torch would write a path's name into the archive
+        with (folder / component.file(GraphOptions(format="pt2"))).open(
+            "wb"
+        ) as file:  # torch would write a path's name into the archive
             torch.export.save(program, file)

@@ -8,20 +8,26 @@ import sympy
 import torch
 
 from exportkit.compat.tracer import FloorDiv, first_expression
-from exportkit.contract.axes import BATCH, CALL_SIZES, PAST, SEQUENCE, TOTAL
-from exportkit.contract.signature import Port
+from exportkit.contract.axes import BATCH, CALL_SIZES, ENCODED, PAST, PAST_ENCODED, SEQUENCE, TOTAL
+from exportkit.contract.port import Port
 from exportkit.contract.state import GroupAxis
 
 Size: TypeAlias = sympy.Expr  # in B, S and T, or a plain int
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in CALL_SIZES)
-SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S}
+E = sympy.Symbol(ENCODED, integer=True, positive=True)
+SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S, ENCODED: E, PAST_ENCODED: E}
+
+
+def symbol(axis: str) -> Size:
+    """An encoder's axes have symbols of their own."""
+    return SYMBOLS.get(axis) or sympy.Symbol(axis, integer=True, positive=True)
 
 
 def symbolic_shape(port: Port) -> tuple[Size, ...]:
     def size(axis: int | str) -> Size:
         if isinstance(axis, GroupAxis):
             return FloorDiv(SYMBOLS[axis.tokens] + axis.group - 1, axis.group)
-        return SYMBOLS[axis] if isinstance(axis, str) else axis
+        return symbol(axis) if isinstance(axis, str) else axis
 
     return tuple(map(size, port.axes))
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers
 
-from exportkit.cache.walk import leaves, state_of
+from exportkit.cache.walk import leaves, state_of, without_cross_state
 from exportkit.compat.torch import Args, Kwargs
 from exportkit.compat.transformers import COUNTERS, returned_cache
 from exportkit.loading.tables import forgetting, own_modules
@@ -46,7 +46,8 @@ def _recorded(
 ) -> tuple[Recorder, transformers.utils.ModelOutput]:
     recorder = Recorder(decoder_layers(model))
     ids, mask, positions, *states = inputs
-    state = {slot.key: tensor.clone() for slot, tensor in zip(probed.spec.slots, states, strict=True)}
+    state = {slot.key: tensor.clone() for slot, tensor in zip(probed.spec.slots, states, strict=False)}
+    extras = {port.name: each for port, each in zip(probed.spec.extra_inputs, states[len(state) :], strict=True)}
 
     def step() -> transformers.utils.ModelOutput:
         cache = probed.cache.fill(state, mask.shape[1] - ids.shape[1])
@@ -54,8 +55,9 @@ def _recorded(
         recorder.states = {id(held[slot.key]): (slot.layer, slot.name) for slot in probed.spec.slots}
         recorder.counters = {id(leaf) for path, leaf in leaves(cache) if path[-1] in COUNTERS}
         seen = probed.model_mask(mask, ids.shape[1])
+        given = without_cross_state(cache) if has_cache else None
         with answering:
-            return call(model, cache if has_cache else None, input_ids=ids, attention_mask=seen, position_ids=positions)
+            return call(model, given, input_ids=ids, attention_mask=seen, position_ids=positions, **extras)
 
     try:
         with patched(), forgetting(own_modules(model)), torch.no_grad():

@@ -19,7 +19,7 @@ _MOST_DATA_FILES = 100  # that transformers.js asks for
 
 
 def _data_files(manifest: Manifest) -> int:
-    return sum(name.startswith(data_file(manifest.options.variant, 0)) for name in manifest.graph_files)
+    return sum(name.startswith(data_file(manifest.options, 0)) for name in manifest.graph_files)
 
 
 def _size_problem(manifest: Manifest) -> str | None:

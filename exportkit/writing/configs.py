@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from exportkit.compat.transformers import PRIVATE_SETTINGS
-from exportkit.contract.options import GraphOptions
+from exportkit.contract.options import TEXT_GENERATION, GraphOptions
 from exportkit.loading.source import Source
 
 
@@ -21,7 +21,10 @@ def write_json(path: Path, data: dict[str, object]) -> None:
 
 
 def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
-    config = json.loads(source.config.get_text_config().to_json_string(use_diff=False))
+    described = source.config.get_text_config() if options.task == TEXT_GENERATION else source.config
+    config = json.loads(described.to_json_string(use_diff=False))
+    if options.has_parts:  # `load` takes this class's way of generating
+        config["architectures"] = [source.model_class.__name__]
     config.pop("auto_map", None)  # the graph replaces the model's code
     if options.format == "onnx":
         config["transformers.js_config"] = {"use_external_data_format": True, "dtype": "fp32"}

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from exportkit.contract.axes import BATCH, TOTAL
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import components, data_file
+from exportkit.contract.signature import DECODER, Component, data_file
 from exportkit.lowering.emitter import FLOAT, Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
+from exportkit.lowering.tensors import StreamedTensor
 from exportkit.targets import group_query_attention as gqa
+from exportkit.writing.inputs import keep_inputs_in_use
 from exportkit.writing.transformers_js import with_aliases
 
 _INLINE = 1024  # bytes; onnxruntime's shape inference can't read external constants
@@ -25,7 +29,9 @@ _MAPPED = 16 * _PAGE  # bytes; a smaller tensor is not worth the padding
 
 def _public_outputs(graph: Graph) -> dict[str, Value]:
     outputs: dict[str, Value] = {}
-    grouped = {slot.present: slot.layout.sized(BATCH, TOTAL) for slot in graph.spec.slots if slot.group > 1}
+    declared = {slot.present: slot.layout.sized(BATCH, TOTAL) for slot in graph.spec.slots if slot.group > 1}
+    if graph.is_encoder:  # the arithmetic of its sizes would mean nothing to a reader
+        declared = {port.name: port.axes for signature in graph.components.values() for port in signature.outputs}
     for name in graph.output_names:
         value = graph.output(name)
         shape = dims(value)
@@ -33,7 +39,7 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
             node = ir.node("Identity", [value], name=graph.g.name("Identity"), graph=graph.g.graph)
             value = typed(node.outputs[0], value.dtype, shape)
         value.name = name
-        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in grouped.get(name, shape)])
+        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in declared.get(name, shape)])
         outputs[name] = value
     return outputs
 
@@ -74,43 +80,86 @@ def _by_file(tensors: dict[Value, ir.TensorProtocol], most: float) -> Iterator[l
     yield run
 
 
-def _write_weights(initializers: Iterable[Value], folder: Path, options: GraphOptions) -> None:
-    """The same files for all components, which `ir.save` can't write: it would store a tied table once for each."""
-    tensors = {
-        value: tensor for value in initializers if (tensor := value.const_value) is not None and tensor.nbytes > _INLINE
+def _content(tensor: ir.TensorProtocol) -> tuple[object, ...]:
+    digest = hashlib.sha256()
+    for chunk in tensor.chunks() if isinstance(tensor, StreamedTensor) else [tensor.numpy()]:
+        digest.update(np.ascontiguousarray(chunk).data)
+    return tensor.dtype, tuple(tensor.shape), digest.digest()
+
+
+def _repeats(tensors: dict[Value, ir.TensorProtocol]) -> dict[Value, Value]:
+    """Each that has the name and the content of an earlier one, as a table has that two graphs read, with that one."""
+    first: dict[str | None, Value] = {}
+    return {
+        value: earlier
+        for value, tensor in tensors.items()
+        if (earlier := first.setdefault(value.name, value)) is not value
+        and _content(tensor) == _content(tensors[earlier])
     }
+
+
+def _write_weights(models: Iterable[ir.Model], folder: Path, options: GraphOptions, owner: Component) -> None:
+    """The same files for all these models, which `ir.save` can't write: it would store a tied table once for each."""
+    values = (value for model in models for value in model.graph.initializers.values())
+    tensors = {
+        value: tensor for value in values if (tensor := value.const_value) is not None and tensor.nbytes > _INLINE
+    }
+    repeats = _repeats(tensors)
     # The small ones lie unpadded. With the widest types first, each still starts on a multiple of its type's size.
     small = [value for value, tensor in tensors.items() if tensor.nbytes <= _MAPPED]
     small.sort(key=lambda value: -tensors[value].dtype.itemsize)
-    ordered = {value: tensors[value] for value in (*small, *tensors)}
-    for stale in folder.glob(f"{data_file(options.variant, 0)}_*"):  # of an earlier attempt at a KL budget
+    ordered = {value: tensors[value] for value in (*small, *tensors) if value not in repeats}
+    for stale in folder.glob(f"{data_file(options, 0, owner)}_*"):  # of an earlier attempt at a KL budget
         stale.unlink()
     for number, run in enumerate(_by_file(ordered, _BROWSER_FILE if options.runs_on.for_browsers else math.inf)):
-        path = folder / data_file(options.variant, number)
+        path = folder / data_file(options, number, owner)
         path.parent.mkdir(exist_ok=True)
         stored = ir.external_data.convert_tensors_to_external(
             [tensors[value] for value in run], path.parent, path.name, alignment=_PAGE, align_threshold=_MAPPED
         )
         for value, tensor in zip(run, stored, strict=True):
             value.const_value = tensor
+    for value, earlier in repeats.items():
+        value.const_value = earlier.const_value
 
 
-def write_onnx(graph: Graph, folder: Path) -> None:
+def _models(graph: Graph) -> dict[Component, ir.Model]:
+    keep_inputs_in_use(graph)
     _describe(graph)
-    if graph.options.variant:
+    if graph.options.variant and not graph.spec.read_only:
         _rename_states(graph)
     outputs = _public_outputs(graph)
-    models = {
+    return {
         component: extracted(
             [outputs[name] for name in signature.output_names],
             component.name,
             [graph.inputs[name] for name in signature.input_names],
         )
-        for component, signature in components(graph.spec, graph.options).items()
+        for component, signature in graph.components.items()
     }
-    initializers = (value for model in models.values() for value in model.graph.initializers.values())
-    _write_weights(initializers, folder, graph.options)
+
+
+def write_onnx(graphs: Sequence[Graph], folder: Path) -> None:
+    options = graphs[0].options
+    models = {component: model for graph in graphs for component, model in _models(graph).items()}
+    if options.has_parts and options.runs_on.for_browsers:  # transformers.js fetches data files by their graph's name
+        for component, model in models.items():
+            _write_model_apart(model, folder, options, component)
+        return
+    _write_weights(models.values(), folder, options, DECODER)
     for component, model in models.items():
-        proto = ir.to_proto(model)
-        del proto.graph.value_info[:]
-        (folder / component.file("onnx", graph.options.variant)).write_bytes(proto.SerializeToString())
+        _write_graph(model, folder / component.file(options))
+
+
+def _write_model_apart(model: ir.Model, folder: Path, options: GraphOptions, component: Component) -> None:
+    held = {value: value.const_value for value in model.graph.initializers.values()}
+    _write_weights([model], folder, options, component)
+    _write_graph(model, folder / component.file(options))
+    for value, tensor in held.items():  # the lookup may share it with the decoder
+        value.const_value = tensor
+
+
+def _write_graph(model: ir.Model, path: Path) -> None:
+    proto = ir.to_proto(model)
+    del proto.graph.value_info[:]
+    path.write_bytes(proto.SerializeToString())

@@ -17,11 +17,12 @@ def declared(info):
 )
 def test_each_component_is_written_with_its_signature(options, exported):
     folder = exported(**options)[1]
-    components = Manifest.read(folder).components
+    manifest = Manifest.read(folder)
+    components = manifest.components
     assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.onnx")} == {
-        each.file("onnx") for each in components
+        manifest.file(each) for each in components
     }
     for component, signature in components.items():
-        graph = onnx.load(folder / component.file("onnx"), load_external_data=False).graph
+        graph = onnx.load(folder / manifest.file(component), load_external_data=False).graph
         for infos, ports in ((graph.input, signature.inputs), (graph.output, signature.outputs)):
             assert list(map(declared, infos)) == [(port.name, port.dtype, port.axes) for port in ports]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from exportkit.contract import state
-from exportkit.contract.signature import Port
+from exportkit.contract.port import Port
 from exportkit.contract.state import Slot, role_of
 
 

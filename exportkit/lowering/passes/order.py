@@ -14,6 +14,7 @@ from exportkit.lowering.passes.attention_inputs import feed_attention_packed, ro
 from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
+from exportkit.lowering.passes.cross_state import compute_cross_state_once
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
@@ -66,7 +67,7 @@ def structure_passes(target: Target) -> list[Pass]:
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
     stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights]
-    return [*stored, avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
+    return [*stored, compute_cross_state_once, avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
 
 
 def _name(each: Pass) -> str:

@@ -96,7 +96,7 @@ def _pairs_are_equal(graph: Graph, table: Value, interleaved: bool) -> bool:
     """Whether, at every size and position, a full-width table has one value for both elements of each pair."""
     key = f"pairs are equal {interleaved}"
     if key not in table.meta:
-        elements, half = Elements(graph.inputs[ATTENTION_MASK]), dims(table)[-1] // 2
+        elements, half = Elements(graph.inputs.get(ATTENTION_MASK)), dims(table)[-1] // 2
         (*token, pair), inside = elements.any_index((*dims(table)[:-1], half))
         places = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
         first, second = (elements.at(table, (*token, place)) for place in places)

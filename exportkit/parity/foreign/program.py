@@ -9,7 +9,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import Port, decoder_signature
+from exportkit.contract.port import Port
+from exportkit.contract.signature import decoder_signature
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.runtime.flat import FlatRunner

@@ -1,0 +1,140 @@
+"""Split a model whose decoder reads its encoder through cross-attention.
+
+The cut is the decoder's call. All that the model does before it is the encoder, whose results are two of that call's
+arguments. The decoder's part is the model's forward again, with those two arguments replaced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+
+from exportkit.compat.transformers import CACHE_NAME
+from exportkit.contract.axes import BATCH, ENCODED
+from exportkit.contract.port import Port
+from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK, ENCODER_STATES, LAST_HIDDEN_STATE
+from exportkit.contract.spec import DecoderSpec, EncoderSpec, Modality
+from exportkit.errors import ExportError
+from exportkit.system.intercept import arguments_of
+from exportkit.tasks.part import (
+    DecoderPart,
+    Encoder,
+    EncoderPart,
+    Tensor,
+    Tensors,
+    accepted,
+    name_of,
+    ports_of,
+    replacing,
+)
+
+_STAND_IN_LENGTH = 5
+_POSITION_FIELDS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
+
+
+class ContextEncoder(EncoderPart):
+    def encode(self, inputs: Tensors) -> dict[str, Tensor]:
+        start = torch.zeros(next(iter(inputs.values())).shape[0], 1, dtype=torch.long)
+        given = arguments_of(
+            self.whole.get_decoder(), lambda: self.whole(**inputs, decoder_input_ids=start, use_cache=False)
+        )
+        if given is None or not isinstance(given.get(ENCODER_STATES), Tensor):
+            raise ExportError(
+                f"{type(self.whole).__name__} does not hand its decoder `{ENCODER_STATES}`, so exportkit can't tell "
+                "where its encoder ends."
+            )
+        results, mask = {LAST_HIDDEN_STATE: given[ENCODER_STATES]}, given.get(ENCODER_MASK)
+        return results if mask is None else results | {ENCODER_MASK: mask}
+
+
+class _Encoder(ContextEncoder):
+    """Without the mask, where that is the caller's own."""
+
+    def encode(self, inputs: Tensors) -> dict[str, Tensor]:
+        results = super().encode(inputs)
+        if results.get(ENCODER_MASK) is inputs.get(ATTENTION_MASK):
+            results.pop(ENCODER_MASK, None)
+        return {name: each if each.ndim == 3 else each.long() for name, each in results.items()}
+
+
+class _Decoder(DecoderPart):
+    def __init__(self, whole: transformers.PreTrainedModel, split: EncoderDecoder) -> None:
+        super().__init__(whole, name_of(whole, whole.get_decoder()), whole.config.get_text_config(decoder=True))
+        self._split = split
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: transformers.Cache | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        **settings: Any,
+    ) -> transformers.utils.ModelOutput:
+        """Without the encoder's results, it reads a few arbitrary ones."""
+        split = self._split
+        if encoder_hidden_states is None:
+            values = torch.arange(_STAND_IN_LENGTH * split.width).sin().view(1, _STAND_IN_LENGTH, split.width)
+            encoder_hidden_states = values.repeat(len(input_ids), 1, 1)
+        context = {ENCODER_STATES: encoder_hidden_states} | (
+            {ENCODER_MASK: encoder_attention_mask} if split.has_mask else {}
+        )
+        optional = {"decoder_attention_mask": attention_mask, "decoder_position_ids": position_ids}
+        unread = split.output_class(last_hidden_state=torch.zeros(1, 1, split.inner_width))
+        with replacing(self.decoder, **context):
+            return self.whole(
+                decoder_input_ids=input_ids,
+                encoder_outputs=unread,
+                **{CACHE_NAME: cache},
+                **accepted(self.whole.forward, optional),
+                **settings,
+            )
+
+
+@dataclass(frozen=True)
+class EncoderDecoder:
+    """What one run showed of where the model parts."""
+
+    spec: EncoderSpec
+    examples: Sequence[Tensors]
+    width: int  # of what the decoder reads
+    has_mask: bool
+    output_class: type  # of the encoder module's result, which a projection may follow
+    inner_width: int
+
+    @classmethod
+    def of(cls, model: transformers.PreTrainedModel, modality: Modality, samples: Sequence[Tensors]) -> EncoderDecoder:
+        seen: list[transformers.utils.ModelOutput] = []
+        with model.get_encoder().register_forward_hook(lambda _, args, output: seen.append(output)):
+            results = ContextEncoder(model, list(samples[0])).encode(samples[0])
+        width, mask = results[LAST_HIDDEN_STATE].shape[-1], results.get(ENCODER_MASK)
+        if not seen or (mask is not None and mask.ndim != 2):
+            raise ExportError(f"{type(model).__name__} joins its encoder and its decoder in a way of its own.")
+        outputs = [Port(LAST_HIDDEN_STATE, "float32", (BATCH, ENCODED, width))]
+        if mask is not None and mask is not samples[0].get(ATTENTION_MASK):
+            outputs.append(Port(ENCODER_MASK, "int64", (BATCH, ENCODED)))
+        spec = EncoderSpec(modality, "cross-attention", ports_of(samples, is_batched=True), tuple(outputs))
+        return cls(spec, samples, width, mask is not None, type(seen[0]), seen[0][0].shape[-1])
+
+    def encoder(self, model: transformers.PreTrainedModel) -> Encoder:
+        return Encoder(_Encoder(model, [port.name for port in self.spec.inputs]), self.spec, self.examples)
+
+    def decoder(self, model: transformers.PreTrainedModel) -> DecoderPart:
+        return _Decoder(model, self)
+
+    def completed(self, decoder: DecoderPart, spec: DecoderSpec) -> DecoderSpec:
+        """With what probing a causal language model does not find."""
+        if not spec.read_only:
+            raise ExportError(f"{type(decoder.whole).__name__} keeps no cross-attention state in its cache.")
+        inputs = [Port(ENCODER_STATES, "float32", (BATCH, ENCODED, self.width))]
+        inputs += [Port(ENCODER_MASK, "int64", (BATCH, ENCODED), fill=1)] if self.has_mask else []
+        slots = tuple(slot if slot in spec.read_only else replace(slot, prefix="decoder.") for slot in spec.slots)
+        # Such decoders count their own positions, so no probe at a far position finds the end of their table.
+        stated = (getattr(decoder.config, name, None) for name in _POSITION_FIELDS)
+        limit = None if getattr(decoder.config, "rope_parameters", None) else next(filter(None, stated), None)
+        return replace(spec, slots=slots, encoder=self.spec, extra_inputs=tuple(inputs), max_positions=limit)

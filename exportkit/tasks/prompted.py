@@ -1,0 +1,200 @@
+"""Split a model whose pictures or sounds take the places of tokens in its prompt.
+
+The encoder is the model's `get_image_features` or `get_audio_features`, for one item. Its rows replace the embeddings
+of the placeholder tokens, in order. Nothing here establishes that the model does just that: the check does, on the
+whole. The decoder's part is the model's forward, with the embeddings that it hands its language model replaced.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+
+from exportkit.compat.torch import tree_leaves, tree_map_only
+from exportkit.compat.transformers import CACHE_NAME, positions_for_generation
+from exportkit.contract.axes import BATCH, SEQUENCE
+from exportkit.contract.port import Port
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAYER_FEATURES
+from exportkit.contract.spec import DecoderSpec, EncoderSpec, Modality
+from exportkit.errors import ExportError
+from exportkit.system.items import split_items
+from exportkit.tasks.part import (
+    DecoderPart,
+    Encoder,
+    EncoderPart,
+    Tensor,
+    Tensors,
+    accepted,
+    name_of,
+    ports_of,
+    replacing,
+)
+from exportkit.tasks.probe import SAME_ANSWER
+from exportkit.tasks.samples import Inputs
+
+_FEATURES = "pooler_output"
+_NOT_FOR_THE_DECODER = (_FEATURES, "last_hidden_state", "hidden_states", "attentions")
+_ROWS = "feature_count"
+
+
+def _features(model: transformers.PreTrainedModel, modality: Modality, inputs: Tensors) -> Any:
+    name = f"get_{modality}_features"
+    function = getattr(model.base_model, name, None) or getattr(model, name, None)
+    if function is None:
+        raise ExportError(f"{type(model).__name__} has no {name}, so exportkit can't tell where its encoder ends.")
+    output = function(**accepted(function, inputs), return_dict=True)
+    if getattr(output, _FEATURES, None) is None:
+        raise ExportError(f"The {name} of {type(model).__name__} gives no embeddings for the prompt.")
+    return output
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _layer_fields(output: Any) -> tuple[str, ...]:
+    """The output's other fields that have a row for each token. They are added to the decoder's layers."""
+    shape = torch.cat([*map(_as_rows, _tensors_in(output[_FEATURES]))]).shape
+    return tuple(
+        name
+        for name, value in output.items()
+        if name not in _NOT_FOR_THE_DECODER and isinstance(value, list | tuple)
+        if (tensors := _tensors_in(value)) and all(each.ndim > 1 and _as_rows(each).shape == shape for each in tensors)
+    )
+
+
+class PromptEncoder(EncoderPart):
+    def __init__(self, whole: transformers.PreTrainedModel, split: Prompted) -> None:
+        super().__init__(whole, [port.name for port in split.spec.inputs])
+        self._split = split
+
+    def encode(self, inputs: Tensors) -> dict[str, Tensor]:
+        spec = self._split.spec
+        output = _features(self.whole, spec.modality, inputs)
+        results = [torch.cat([*map(_as_rows, _tensors_in(output[_FEATURES]))])]
+        if by_layer := _tensors_in([output[name] for name in self._split.layer_fields]):
+            results.append(torch.cat([*map(_as_rows, by_layer)], dim=1))
+        return {port.name: result for port, result in zip(spec.outputs, results, strict=True)}
+
+
+class _Decoder(DecoderPart):
+    def __init__(self, whole: transformers.PreTrainedModel, split: Prompted) -> None:
+        super().__init__(whole, name_of(whole, whole.get_decoder()), whole.config.get_text_config())
+        self._split = split
+
+    def _as_encoded(self, ids: Tensor, embeddings: Tensor, by_layer: Tensor) -> dict[str, object]:
+        """What the encoder would have returned for the placeholders among these tokens."""
+        split = self._split
+        chosen, output = ids == split.spec.placeholder, copy.copy(split.template)
+        rows = torch.cat([embeddings, by_layer], dim=-1)[chosen]
+        parts = iter(rows.split(embeddings.shape[-1], dim=1))
+        for name in (_FEATURES, *split.layer_fields):
+            output[name] = tree_map_only(Tensor, lambda _: next(parts), output[name])
+        return {"mm_encoder_outputs": {split.spec.modality: output}}
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: transformers.Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        layer_features: Tensor | None = None,
+        **others: Any,
+    ) -> transformers.utils.ModelOutput:
+        """`inputs_embeds` take the place of those of `input_ids`, which the model may read for other things."""
+        if position_ids is not None and position_ids.ndim == 2 and (axes := self._split.position_axes):
+            position_ids = position_ids.expand(axes, -1, -1)
+        if layer_features is not None:
+            embeddings = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
+            others |= self._as_encoded(input_ids, embeddings, layer_features)
+        tokens = {INPUT_IDS: input_ids, ATTENTION_MASK: attention_mask, CACHE_NAME: cache}
+        with nullcontext() if inputs_embeds is None else replacing(self.decoder, inputs_embeds=inputs_embeds):
+            return self.whole(**tokens, **accepted(self.whole.forward, {"position_ids": position_ids}), **others)
+
+
+def _placeholder(model: transformers.PreTrainedModel, modality: Modality, ids: Tensor) -> int:
+    token = getattr(model.config, f"{modality}_token_id", None)
+    if not isinstance(token, int) or not (ids == token).any():
+        raise ExportError(
+            f"The processor of {type(model).__name__} does not put the config's {modality}_token_id into the prompt, "
+            f"so exportkit can't tell where the {modality} goes."
+        )
+    return token
+
+
+def _position_axes(model: transformers.PreTrainedModel, sample: Inputs) -> int:
+    """generate() puts the plain positions before the others, for the mask alone."""
+    positions = positions_for_generation(model, sample)
+    if positions.ndim == 2:
+        return 0
+    return len(positions) - (len(positions) > 3 and positions[0].equal(sample[ATTENTION_MASK].cumsum(1) - 1))
+
+
+@dataclass(frozen=True)
+class Prompted:
+    """What one run showed of where the model parts."""
+
+    spec: EncoderSpec
+    examples: Sequence[Tensors]
+    by_token: Tensors  # the processor's further inputs with a value for each token
+    position_axes: int
+    layer_fields: tuple[str, ...]
+    template: Any  # the encoder's output for one item
+
+    @classmethod
+    def of(cls, model: transformers.PreTrainedModel, modality: Modality, samples: Sequence[Tensors]) -> Prompted:
+        """The first sample has one row, and is the cheapest."""
+        first, ids = samples[0], samples[0][INPUT_IDS]
+        placeholder = _placeholder(model, modality, ids)
+        of_tokens = [name for name in first if all(each[name].shape == each[INPUT_IDS].shape for each in samples)]
+        items = [
+            item for each in samples for item in split_items({k: v for k, v in each.items() if k not in of_tokens})
+        ]
+        output = _features(model, modality, items[0])
+        width, fields = _tensors_in(output[_FEATURES])[0].shape[-1], _layer_fields(output)
+        outputs = [Port(f"{modality}_features", "float32", (_ROWS, width))]
+        if count := len(_tensors_in([output[name] for name in fields])):
+            outputs.append(Port(LAYER_FEATURES, "float32", (_ROWS, count * width)))
+        # Where an item is a row of the batch, a row without pictures is all zeros.
+        skips_blanks = next(iter(items[0].values())).ndim == 5 and len(items) == sum(len(s[INPUT_IDS]) for s in samples)
+        inputs = ports_of(items, is_batched=False)
+        spec = EncoderSpec(modality, "prompt", inputs, tuple(outputs), (), placeholder, skips_blanks)
+        by_token = {name: first[name] for name in of_tokens if name not in (INPUT_IDS, ATTENTION_MASK)}
+        template = type(output)(**{name: output[name] for name in (_FEATURES, *fields)}) if fields else None
+        return cls(spec, items, accepted(model.forward, by_token), _position_axes(model, dict(first)), fields, template)
+
+    def encoder(self, model: transformers.PreTrainedModel) -> Encoder:
+        return Encoder(PromptEncoder(model, self), self.spec, self.examples)
+
+    def decoder(self, model: transformers.PreTrainedModel) -> DecoderPart:
+        return _Decoder(model, self)
+
+    def _fill(self, decoder: DecoderPart, name: str, token_count: int) -> int:
+        """The value of such an input under which the model answers as it does without it."""
+        ids = torch.arange(3, 9)[None] % token_count
+        plain = {INPUT_IDS: ids, ATTENTION_MASK: torch.ones_like(ids), "position_ids": torch.arange(6)[None]}
+        with suppress(Exception):  # the model needs the input, so its callers never leave it out
+            expected = decoder(**plain)["logits"]
+            with_zeros = decoder(**plain, **{name: torch.zeros_like(ids)})["logits"]
+            return int((with_zeros - expected).abs().max() > SAME_ANSWER * expected.abs().max())
+        return 0
+
+    def completed(self, decoder: DecoderPart, spec: DecoderSpec) -> DecoderSpec:
+        """With what probing a causal language model does not find."""
+        inputs = [
+            Port(name, "int64", (BATCH, SEQUENCE), fill=self._fill(decoder, name, spec.token_count))
+            for name in self.by_token
+        ]
+        inputs += [replace(port, axes=(BATCH, SEQUENCE, port.axes[1]), fill=0) for port in self.spec.outputs[1:]]
+        return replace(spec, encoder=self.spec, extra_inputs=tuple(inputs), position_axes=self.position_axes)

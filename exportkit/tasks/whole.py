@@ -1,0 +1,110 @@
+"""A model with an encoder before its decoder. Its structure says where it parts, and its type says nothing."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+import transformers
+
+from exportkit.contract.spec import Modality
+from exportkit.errors import ExportError, ExportkitError, InputError, brief
+from exportkit.loading.source import Source
+from exportkit.loading.vocabulary import token_count
+from exportkit.loading.weights import Skeleton
+from exportkit.patching.engine import unpatched
+from exportkit.tasks.encoder_decoder import EncoderDecoder
+from exportkit.tasks.part import DecoderPart, Encoder
+from exportkit.tasks.probe import Probe, describe, trying
+from exportkit.tasks.prompted import Prompted
+from exportkit.tasks.samples import Inputs, Row, sample
+
+# The axes that differ among these are the graph's dynamic ones. The first is run once, so it is the cheapest.
+_SIZES = (
+    (Row(5, ((56, 224),), 1.3),),
+    (Row(9, ((336, 196),), 2.9), Row(4, ((130, 420),), 0.9)),
+    (Row(14, ((600, 450),), 4.1), Row(7, ((90, 70),), 7.7), Row(3, ((280, 900),), 2.2)),
+)
+
+
+class WholeSource(Source):
+    """Gives the decoder's part of each model that the source gives. The part's `whole` is that model."""
+
+    def __init__(self, source: Source) -> None:
+        vars(self).update(vars(source))
+        self._source = source
+
+    @property
+    def modality(self) -> Modality:
+        if self.task == "image-text-to-text":
+            return "image"
+        return "text" if self.task == "text2text-generation" and self.config.is_encoder_decoder else "audio"
+
+    @cached_property
+    def _skeleton(self) -> Skeleton:
+        return self._source.skeleton()
+
+    @cached_property
+    def has_prompt(self) -> bool:
+        """Whether the pictures or sounds come with a text."""
+        return "input_ids" in inspect.signature(self._skeleton.model.forward).parameters
+
+    def sample(self, rows: Sequence[Row], seed: int = 0) -> Inputs:
+        processor = self.tokenizer.loaded if self.modality == "text" else self.processor.loaded
+        if processor is None and self.modality == "text":
+            return _random_ids(rows, token_count(self._skeleton.model) or 2, seed)
+        if processor is None:
+            raise InputError(f"{self.name} comes with no processor, which makes its inputs. Pass it as --processor.")
+        try:
+            made = sample(processor, self.modality, rows, self.has_prompt, seed)
+        except ExportkitError:
+            raise
+        except Exception as error:
+            raise ExportError(f"The processor of {self.name} fails on a sample input: {brief(error)}.") from error
+        return {name: each for name, each in made.items() if each is not None}
+
+    @cached_property
+    def _split(self) -> EncoderDecoder | Prompted:
+        model, made = self._skeleton.model, map(self.sample, _SIZES)
+        samples = [{name: each for name, each in one.items() if isinstance(each, torch.Tensor)} for one in made]
+        kind = EncoderDecoder if self.config.is_encoder_decoder else Prompted
+        try:
+            with unpatched(), torch.no_grad():
+                return kind.of(model, self.modality, samples)
+        except ExportkitError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"{type(model).__name__} can't be split into an encoder and a decoder: {brief(error)}."
+            ) from error
+
+    def eager(self) -> transformers.PreTrainedModel:
+        return self._split.decoder(self._source.eager())
+
+    def merged(self) -> transformers.PreTrainedModel:
+        return self._split.decoder(self._source.merged())
+
+    def skeleton(self) -> Skeleton:
+        fresh = self._source.skeleton()
+        return Skeleton(self._split.decoder(fresh.model), fresh.placeholders)
+
+    def encoder(self, decoder: DecoderPart) -> Encoder:
+        """Of the same model as this decoder."""
+        return self._split.encoder(decoder.whole)
+
+    def probe(self, decoder: DecoderPart) -> Probe:
+        """The whole's check shows that the inputs which a graph is always given change no answer."""
+        probed = describe(decoder)
+        with trying(decoder, probed):
+            return replace(probed, spec=self._split.completed(decoder, probed.spec))
+
+
+def _random_ids(rows: Sequence[Row], count: int, seed: int) -> Inputs:
+    """For a text model that has no tokenizer."""
+    lengths = torch.tensor([row.words for row in rows])
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+    ids = torch.randint(count, mask.shape, generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": ids, "attention_mask": mask}

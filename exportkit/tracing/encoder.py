@@ -1,0 +1,103 @@
+"""Run torch.export on a graph without a state: an encoder, a classifier or an embedder.
+
+As for a decoder, each branch on a size is proved for all sizes from 2 on, or the graph asserts it. Encoders also read
+numbers from tensors, such as a picture's grid. Those become symbols. Where the code then branches on one, a second
+trace runs the example beside the symbols, takes the example's side, and has the graph assert it.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from exportkit.compat.tracer import following_real_values
+from exportkit.contract.port import Port
+from exportkit.contract.signature import Signature
+from exportkit.contract.spec import DecoderSpec
+from exportkit.errors import ExportError
+from exportkit.patching.scan import as_one_operator
+from exportkit.tasks.flat import named_axes, tie_named_axes
+from exportkit.tasks.part import Encoder, Tensor, Tensors
+from exportkit.tracing.branches import Branch, BranchLog, unproved
+from exportkit.tracing.failure import explained, refuse_fixed_sizes
+from exportkit.tracing.program import Trace, export_program
+from exportkit.tracing.sizes import symbol
+from exportkit.tracing.values import Varies
+
+
+def _sizes(ports: tuple[Port, ...], example: Tensors) -> dict[str, int]:
+    return {name: example[port.name].shape[axis] for port in ports for axis, name in named_axes(port).items()}
+
+
+def _example(encoder: Encoder) -> tuple[Tensor, ...]:
+    """The smallest one without a size of 1, which the tracer would fix."""
+    ports = encoder.spec.inputs
+    usable = [each for each in encoder.examples if 1 not in _sizes(ports, each).values()] or encoder.examples
+    chosen = min(usable, key=lambda each: sum(tensor.numel() for tensor in each.values()))
+    return tuple(chosen[port.name].to(getattr(torch, port.dtype)).contiguous() for port in ports)
+
+
+def _never_settled(*_: object) -> tuple[bool, bool]:
+    raise Varies
+
+
+def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
+    module, ports, log = encoder.module, encoder.spec.inputs, BranchLog()
+    forward = module.forward
+
+    def observed(*inputs: Tensor) -> tuple[Tensor, ...]:
+        symbols: list[Any] = [size for each in inputs for size in each.shape if isinstance(size, torch.SymInt)]
+        if symbols:
+            refuse_fixed_sizes(symbols)
+            log.listen(symbols[0].node.shape_env, _never_settled)
+        tie_named_axes(dict(zip(ports, inputs, strict=True)))
+        try:
+            return forward(*inputs)
+        except GuardOnDataDependentSymNode as error:  # torch would print the graph so far
+            raise explained(error, module.whole) from error
+
+    shapes = tuple(dict.fromkeys(named_axes(port), torch.export.Dim.AUTO) for port in ports)
+    module.forward = wraps(forward)(observed)  # type: ignore[assignment, method-assign]
+    token = as_one_operator.set(True)
+    try:
+        program = export_program(module, _example(encoder), (shapes,), module.whole)
+    finally:
+        as_one_operator.reset(token)
+        del module.forward
+    trace = Trace(program, spec, Signature(ports, encoder.spec.outputs), is_encoder=True)
+    known = {symbol(name) for port in ports for name in named_axes(port).values()}
+    trace.asserted = unproved(log.branches(trace.sizes(), known))
+    return trace
+
+
+def _require_taken(encoder: Encoder, branch: Branch) -> None:
+    """A graph that raised on one of the processor's ordinary inputs would be of no use."""
+    for example in encoder.examples:
+        sizes = {symbol(name): sympy.Integer(size) for name, size in _sizes(encoder.spec.inputs, example).items()}
+        if branch.condition.xreplace(sizes) == sympy.false:
+            raise ExportError(
+                f"The model branches on a size ({branch.condition}) at {branch.place}, and a graph can hold only one "
+                "side. Rewrite the branch with tensor operations, such as torch.where."
+            )
+
+
+def trace_encoder(encoder: Encoder, spec: DecoderSpec) -> Trace:
+    """`spec` is that of the decoder after it, or one without states."""
+    spec = replace(spec, slots=(), guards=(), extra_inputs=(), encoder=encoder.spec)
+    for following in (nullcontext, following_real_values):
+        try:
+            with following():
+                trace = _traced(encoder, spec)
+            break
+        except ExportError as error:
+            if following is following_real_values or not isinstance(error.__cause__, GuardOnDataDependentSymNode):
+                raise
+    for branch in trace.asserted:
+        _require_taken(encoder, branch)
+    return trace
