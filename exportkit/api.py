@@ -223,6 +223,11 @@ def check(
         from exportkit.parity.checker import Checker
         from exportkit.pipeline.check import check_export
 
+        if manifest and manifest.options.has_parts:
+            from exportkit.loading.processor import ProcessorSource
+            from exportkit.loading.tokenizer import TokenizerSource
+
+            source.tokenizer, source.processor = TokenizerSource(graph), ProcessorSource(graph)
         checker = Checker(source, graph, options, providers)
         if manifest is None:
             report = checker.of_other_graph()
@@ -294,8 +299,14 @@ def load(
     require_flags(allow_edits=allow_edits, verify=verify)
     folder = as_path(path)
     manifest, _ = _opened_folder(folder, variant, allow_edits)
-    from exportkit.runtime.model import ExportedModel
     from exportkit.runtime.providers import find_providers
     from exportkit.runtime.session import SessionSettings
 
-    return ExportedModel(folder, manifest, SessionSettings(find_providers(providers), threads), verify)
+    settings = SessionSettings(find_providers(providers), threads)
+    if manifest.options.has_parts:
+        from exportkit.runtime.whole import open_whole
+
+        return open_whole(folder, manifest, settings)
+    from exportkit.runtime.model import ExportedModel
+
+    return ExportedModel(folder, manifest, settings, verify)

@@ -17,6 +17,7 @@ from exportkit.contract.state import (
     KEY,
     RECURRENT,
     VALUE,
+    ReadOnly,
     Slot,
     groups_in,
     state_key,
@@ -98,6 +99,8 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
     batch = max(map(len, state.values()), default=1)
     for slot in slots:
         tensor, shape = state.pop(slot.key, None), slot.layout.sized(batch, contents.length)
+        if isinstance(slot.layout, ReadOnly) and tensor is not None and tensor.ndim == len(shape):
+            shape = tuple(size or own for size, own in zip(shape, tensor.shape, strict=True))
         if tensor is None or tensor.shape != shape:
             problem = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
             raise InputError(

@@ -20,12 +20,52 @@ def _admit_to_pipeline(kind: type) -> None:
         names.append(kind.__name__)
 
 
-class GeneratingModule(torch.nn.Module, transformers.GenerationMixin):
-    """Has transformers' `generate` without being one of its models. It stays on the CPU, in fp32."""
+class _Exported:
+    """Stands before transformers' classes among the bases. It stays on the CPU, in fp32."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `half` and `cuda`, which would otherwise do nothing without a word."""
+        changed = change(torch.zeros((), dtype=self.dtype))
+        if (changed.dtype, changed.device) != (self.dtype, self.device):
+            raise InputError(
+                "An export can't be moved or cast. Pass `providers` to load, or export with --dtype. "
+                'Give a pipeline device="cpu".'
+            )
+        return self
+
+    def _validate_model_kwargs(self, arguments: dict[str, object]) -> None:
+        try:
+            super()._validate_model_kwargs(arguments)  # type: ignore[misc]
+        except ValueError as error:
+            raise InputError(f"{brief(error)}. Drop them.") from error
+
+    def _get_logits_processor(self, *args: object, **kwargs: object) -> transformers.LogitsProcessorList:
+        try:
+            return super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
+        except ValueError as error:
+            raise InputError(f"A setting of the call or of generation_config.json is bad: {brief(error)}") from error
+
+
+class GeneratingShell(_Exported):
+    """Gives a transformers model's own `generate` a cache of ours."""
+
+    def new_cache(self) -> transformers.Cache:
+        raise NotImplementedError
+
+    def _prepare_cache_for_generation(
+        self, settings: transformers.GenerationConfig, arguments: dict[str, object], *_: object, **__: object
+    ) -> None:
+        if arguments.get("cache") is None and settings.use_cache is not False:
+            arguments["cache"] = self.new_cache()
+
+
+class GeneratingModule(_Exported, torch.nn.Module, transformers.GenerationMixin):
+    """Has transformers' `generate` without being one of its models."""
 
     main_input_name, base_model_prefix = "input_ids", ""
     input_modalities = output_modalities = ("text",)
-    device, dtype = torch.device("cpu"), torch.float32
     _is_stateful, _supports_cache_class, hf_quantizer = False, True, None
 
     def tie_weights(self) -> None:
@@ -40,25 +80,3 @@ class GeneratingModule(torch.nn.Module, transformers.GenerationMixin):
     @classmethod
     def is_remote_code(cls) -> bool:
         return False
-
-    def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `half` and `cuda`, which would otherwise do nothing without a word."""
-        changed = change(torch.zeros((), dtype=self.dtype))
-        if (changed.dtype, changed.device) != (self.dtype, self.device):
-            raise InputError(
-                "An export can't be moved or cast. Pass `providers` to load, or export with --dtype. "
-                'Give a pipeline device="cpu".'
-            )
-        return self
-
-    def _validate_model_kwargs(self, arguments: dict[str, object]) -> None:
-        try:
-            super()._validate_model_kwargs(arguments)
-        except ValueError as error:
-            raise InputError(f"{brief(error)}. Drop them.") from error
-
-    def _get_logits_processor(self, *args: object, **kwargs: object) -> transformers.LogitsProcessorList:
-        try:
-            return super()._get_logits_processor(*args, **kwargs)
-        except ValueError as error:
-            raise InputError(f"A setting of the call or of generation_config.json is bad: {brief(error)}") from error

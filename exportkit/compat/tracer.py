@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental import _config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy import functions
 from torch.utils._sympy.interp import sympy_interp
@@ -121,9 +122,20 @@ def no_special_sizes() -> AbstractContextManager[Any]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+@contextmanager
+def keeping_module_stack() -> Iterator[None]:
+    """The tracer does not notice that a module's call has ended if it ends by an exception."""
+    tracing = get_proxy_mode()
+    stack = tracing.tracer.module_stack if tracing else {}
+    depth = len(stack)
+    yield
+    while len(stack) > depth:
+        stack.popitem()
+
+
 def following_real_values() -> AbstractContextManager[Any]:
     """Meanwhile, the tracer answers a question about data as the example does, and asserts that answer."""
-    return torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True)  # type: ignore[attr-defined]
+    return torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True)
 
 
 def size_range(lowest: int, highest: int | None = None) -> ValueRanges[sympy.Expr]:

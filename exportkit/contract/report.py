@@ -22,9 +22,12 @@ class Divergence:
     layer: int | None  # the first layer whose state or output diverges
     error: float  # largest difference over the largest reference value
     absolute: float
+    component: str | None = None  # the graph's file, of an export that has several
 
     def __str__(self) -> str:
-        layer = "" if self.layer is None else f"layer {self.layer}, "
+        layer = (f"{self.component}, " if self.component else "") + (
+            "" if self.layer is None else f"layer {self.layer}, "
+        )
         return (
             f"{self.step}: {layer}{self.tensor} is off by {self.absolute:.3g} ({self.error:.1e} of its largest value)"
         )

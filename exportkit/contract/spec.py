@@ -27,6 +27,7 @@ class EncoderSpec:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     ignored: tuple[str, ...] = ()  # what else the processor gives, on which no result depends
+    by_token: tuple[str, ...] = ()  # what the processor gives for each token of the prompt, beside ids and mask
     placeholder: int | None = None  # the token
     skips_blanks: bool = False  # an item of nothing but zeros is padding, and has no rows
 

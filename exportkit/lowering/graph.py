@@ -55,6 +55,7 @@ class Graph:
     attention_layers: dict[ir.Node, int] = field(default_factory=dict)  # of each one's Softmax and Attention nodes
     splits_if_causal: bool = False  # only the masks of its own code stand against running a call in parts
     is_encoder: bool = False
+    data_sizes: list[Value] = field(default_factory=list)  # which a later pass may need, though nothing reads them yet
 
     @classmethod
     def empty(cls, spec: DecoderSpec, options: GraphOptions, is_encoder: bool = False) -> Graph:
@@ -122,7 +123,7 @@ class Graph:
         It runs after most passes, and onnx_ir's sort and dead-code passes take 2.4 times as long on SmolLM2.
         """
         graph = self.g.graph
-        needed = list(ancestors(graph.outputs))
+        needed = list(ancestors([*graph.outputs, *self.data_sizes]))
         kept = set(needed)
         for node in graph:
             if node not in kept:

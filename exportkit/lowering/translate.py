@@ -78,6 +78,10 @@ class _Translator:
         for component, signature in graph.components.items():
             for name in signature.output_names:
                 graph.add_output(name, self.results[EMBEDDINGS if component is EMBED_TOKENS else name])
+        if graph.is_encoder:  # all of its shapes may hang on such a size
+            for symbol in [each for each in self.g.symbols if each not in self.call_sizes]:
+                graph.data_sizes.append(value := self.g.size(symbol))
+                self.g.symbols[symbol] = partial(lambda computed: computed, value)
         graph.prune()
         return graph
 

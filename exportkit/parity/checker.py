@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,7 @@ from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, Manifest, QuantizedMatrix
 from exportkit.contract.options import CheckOptions, Prompt
 from exportkit.contract.report import CPU, QUALITY, Report, ScenarioResult
+from exportkit.contract.signature import DECODER
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.loading.chat import Encoded, encode
@@ -24,15 +25,18 @@ from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.recorder import Recorder
-from exportkit.parity.scenarios import Scenario, scenarios_for
+from exportkit.parity.scenarios import SKIPPED, Scenario, scenarios_for, selected
 from exportkit.parity.sessions import expose_sums, for_checking
 from exportkit.parity.turns import Subject, run_scenarios
 from exportkit.parity.weights.findings import Findings
+from exportkit.parity.whole.scenarios import whole_scenarios
+from exportkit.parity.whole.turns import WholeCheck
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner
 from exportkit.tasks.probe import Probe, probe
+from exportkit.tasks.whole import WholeSource
 
 if TYPE_CHECKING:
     from exportkit.parity.weights.tie import Tie
@@ -97,20 +101,23 @@ class Checker:
         self._manifest: Manifest | None = None
         self._with_hidden = False
 
+    def _probe_of(self, model: Any) -> Probe:
+        return self.source.probe(model) if isinstance(self.source, WholeSource) else probe(model)
+
     @property
     def _probed(self) -> Probe:
-        self._probe = self._probe or probe(self.source.skeleton().model)
+        self._probe = self._probe or self._probe_of(self.source.skeleton().model)
         return self._probe
 
     def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
         model = model or self.source.eager()
-        self._probe = self._probe or probe(model)
+        self._probe = self._probe or self._probe_of(model)
         return EagerRunner(model, self._probe, self._with_hidden)
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
         model = self.source.merged()
-        self._probe = self._probe or probe(model)
+        self._probe = self._probe or self._probe_of(model)
         if self._manifest:
             _require_same_shape(self._manifest.spec, self._probe.spec, self.source.name)
         tie.round_like_graph(model)
@@ -135,7 +142,25 @@ class Checker:
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
         token_ids = [each.ids for each in self._prompts]
         foreign, has_own_code = self._manifest is None, self._probed.has_own_code
-        return scenarios_for(spec, self.options, token_ids, draw, foreign=foreign, has_own_code=has_own_code)
+        others = [each.name for each in whole_scenarios(spec.encoder)] if spec.encoder else []
+        return scenarios_for(spec, self.options, token_ids, draw, foreign, has_own_code, others)
+
+    def _add_whole(self, report: Report, reference: Callable[[], EagerRunner], is_rounded: bool) -> None:
+        """The scenarios so far fed the decoder alone."""
+        manifest, source = self._manifest, self.source
+        if not (manifest and manifest.spec.encoder and isinstance(source, WholeSource)):
+            return
+        for result in report.scenarios:
+            decoder = Path(manifest.file(DECODER)).stem
+            result.divergence = result.divergence and replace(result.divergence, component=decoder)
+        scenarios = whole_scenarios(manifest.spec.encoder)
+        wanted = selected([each.name for each in scenarios], self.options)
+        edits, tolerance = [exact_activations] if is_rounded else [], self._tolerance(manifest.options.dtype)
+        check = WholeCheck(source, reference, self.path, manifest, self.settings, edits, tolerance, self.options.seed)
+        results = check.run([each for each in scenarios if wanted.get(each.name)])
+        if results and all(each.status == "not run" for each in results):
+            results[0] = ScenarioResult(results[0].name, "failed", f"the encoder can't be checked: {results[0].reason}")
+        report.scenarios += results + [ScenarioResult(name, "not run", SKIPPED) for name in wanted if not wanted[name]]
 
     def _tolerance(self, precision: str) -> Tolerance:
         own = self.options.tolerance
@@ -161,6 +186,7 @@ class Checker:
         reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
         subject = replace(subject, open=partial(self._placed, subject.open))
         report.scenarios = run_scenarios(reference, subject, self.scenarios)
+        self._add_whole(report, reference, is_rounded=bool(tie and tie.contents.matrices))
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
         if tie:
             self._add_weights(report, tie)

@@ -82,7 +82,7 @@ def _complete_groups(actual: Tensor, expected: Tensor, counts: Tensor) -> Differ
     return difference(actual.masked_fill(unread, 0), expected.masked_fill(unread, 0))
 
 
-def _state(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
+def state_difference(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
     if actual is None or actual.ndim != expected.ndim:
         return INCOMPARABLE
     if isinstance(slot.layout, Grouped):
@@ -104,7 +104,9 @@ def differences(
 ) -> dict[str, Difference]:
     """By tensor name, in the order in which the model computes them. `expected` is slimmed."""
     by_tensor = {
-        slot.present: _state(slot, actual.memory.state.get(slot.key), expected.memory.state[slot.key], feed.mask)
+        slot.present: state_difference(
+            slot, actual.memory.state.get(slot.key), expected.memory.state[slot.key], feed.mask
+        )
         for slot in spec.slots
         if slot.key in expected.memory.state
     }

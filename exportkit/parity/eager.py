@@ -27,19 +27,19 @@ class EagerRunner:
     last_only = False
 
     def __init__(self, model: transformers.PreTrainedModel, probed: Probe, with_hidden: bool = False) -> None:
-        self._pristine = self._model = model
+        self._pristine = self.model = model
         self._layers = list(decoder_layers(model))
         self.probed, self._with_hidden = probed, with_hidden
 
     def restart(self) -> None:
         """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
         if ROPE_SWITCH in self.probed.spec.thresholds or self.probed.has_tables:
-            self._model = eager_copy(self._pristine)
+            self.model = eager_copy(self._pristine)
 
     def close(self) -> None:
         """Give the model's memory back now, even if reference cycles hold it."""
         watched = weakref.ref(self._pristine)
-        del self._pristine, self._model
+        del self._pristine, self.model
         for generation in (1, 2):
             if watched() is not None:
                 gc.collect(generation)
@@ -55,7 +55,7 @@ class EagerRunner:
             return None
 
         with ExitStack() as hooks:
-            for module in self._model.modules():
+            for module in self.model.modules():
                 if next(module.parameters(recurse=False), None) is not None:
                     hooks.enter_context(module.register_forward_hook(perturb))
             yield
@@ -101,8 +101,8 @@ class EagerRunner:
         inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}
         with self.probed.libraries(), torch.no_grad(), ExitStack() as hooks:
             for name in self._layers:
-                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(keep))
-            output = call(self._model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
+                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(keep))
+            output = call(self.model, cache, **inputs, use_cache=use_cache, output_hidden_states=self._with_hidden)
         return output, activations
 
 

@@ -72,7 +72,8 @@ def _self_disagreement(eager: EagerRunner, scenario: Scenario, outputs: list[Out
         for step, output in zip(steps[start:], outputs[start:], strict=True)
     }
     for row, kept in enumerate(mask != 0):
-        if not kept[0] and bool(kept[int(kept.long().argmax()) :].all()):
+        # A decoder with cross-attention may count its padding among the positions, by design.
+        if not kept[0] and not eager.probed.spec.read_only and bool(kept[int(kept.long().argmax()) :].all()):
             solo = ids[row, kept][None]
             pairs[f"row {row} padded and alone"] = (
                 uncached[row, kept],

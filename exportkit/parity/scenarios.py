@@ -15,6 +15,8 @@ from exportkit.errors import InputError
 from exportkit.parity.reach import QUICK_REACH, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
 
+SKIPPED = "skipped on request"
+
 _FAR = 2048  # tokens, which every model is taken to
 _FAR_PADDED = 640  # in each of two rows
 _NEAR = 80  # the short scenarios come about this far
@@ -191,8 +193,12 @@ def scenarios_for(
     draw: int = 0,
     foreign: bool = False,
     has_own_code: bool = False,
+    others: Sequence[str] = (),
 ) -> list[Scenario]:
-    """A `foreign` graph's tables may end at the positions that the config states, so `far` stays within them."""
+    """A `foreign` graph's tables may end at the positions that the config states, so `far` stays within them.
+
+    `others` name the scenarios that are played elsewhere, and which the options may choose too.
+    """
     planner = _Planner(spec, options, draw)
     scenarios = list(planner.short())
     for name, size in spec.thresholds.items():
@@ -206,20 +212,24 @@ def scenarios_for(
     for number, ids in enumerate(prompts, 1):
         steps = tuple(_from_prompt(ids))
         scenarios.append(Scenario(f"prompt-{number}", steps, _refusal(spec, [step.feed for step in steps])))
-    return _chosen(scenarios, options)
+    wanted = chosen([*(each.name for each in scenarios), *others], options)
+    return [
+        each if wanted[each.name] else Scenario(each.name, (), SKIPPED) for each in scenarios if each.name in wanted
+    ]
 
 
-def _chosen(scenarios: list[Scenario], options: CheckOptions) -> list[Scenario]:
-    names = [scenario.name for scenario in scenarios]
+def selected(names: Sequence[str], options: CheckOptions) -> dict[str, bool]:
+    """The names that a report lists, and whether each is to be run."""
+    only = {name for pattern in options.only or ("*",) for name in fnmatch.filter(names, pattern)}
+    skipped = {name for pattern in options.skip for name in fnmatch.filter(names, pattern)}
+    return {name: name not in skipped for name in names if name in only}
+
+
+def chosen(names: Sequence[str], options: CheckOptions) -> dict[str, bool]:
+    """The same, for all of a model's scenarios, among which each pattern must match one."""
     for pattern in (*options.only, *options.skip):
         if not fnmatch.filter(names, pattern):
             raise InputError(f"No scenario matches {pattern!r}. This model has: {', '.join(names)}.")
-    only = {name for pattern in options.only or ("*",) for name in fnmatch.filter(names, pattern)}
-    skipped = {name for pattern in options.skip for name in fnmatch.filter(names, pattern)}
-    if not only - skipped:
+    if not any((wanted := selected(names, options)).values()):
         raise InputError("--scenario and --skip leave no scenario to run. Loosen one of them.")
-    return [
-        Scenario(each.name, (), "skipped on request") if each.name in skipped else each
-        for each in scenarios
-        if each.name in only
-    ]
+    return wanted

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from exportkit import progress
-from exportkit.contract.options import GraphOptions
+from exportkit.contract.options import TEXT_GENERATION, GraphOptions
 from exportkit.contract.report import Report, ScenarioResult, failed_scenarios
 from exportkit.errors import ExportkitError
 from exportkit.loading.source import Source
@@ -35,6 +35,8 @@ def _open_stage(stage: AnyStage, source: Source, options: GraphOptions, scratch:
 def _blame_stages(failures: list[ScenarioResult], checker: Checker, options: GraphOptions, scratch: Path) -> None:
     *earlier, last = stages_for(options)
     unexplained = {failure.name: failure for failure in failures if not failure.reason.startswith(NOT_FINITE)}
+    if options.task != TEXT_GENERATION:  # its stages can't run alone, and its divergence names the component instead
+        return
     for stage in earlier:
         if not unexplained:
             return

@@ -81,7 +81,9 @@ def check_and_record(
         label(report, each.options)
         require_passed(report)
         progress.step("Recording steps for `verify`")
-        if graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes):
+        if not each.spec.encoder and (
+            graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes)
+        ):
             recorded.append(graph)
         name = f"parity_{variant}.json" if number else PARITY
         (folder / name).write_text(report.to_json(graph="."), encoding="utf-8")

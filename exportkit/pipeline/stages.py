@@ -62,7 +62,7 @@ def _probe(job: Job, source: Source) -> Probed:
 def _trace(job: Job, probed: Probed) -> Traced:
     progress.step("Tracing")
     trace = trace_for_onnx if job.options.format == "onnx" else trace_in_full
-    encoder = probed.encoder and trace_encoder(probed.encoder, probed.probe.spec)
+    encoder = trace_encoder(probed.encoder, probed.probe.spec) if probed.encoder else None
     return Traced(probed.skeleton, trace(probed.skeleton.model, probed.probe, job.options), encoder)
 
 
@@ -76,7 +76,8 @@ def _translate(job: Job, traced: Traced) -> Lowered:
     """For a target without kernels, this is all the lowering that there is."""
     progress.step("Lowering to ONNX")
     graph = translate(traced.trace, traced.skeleton, job.options)
-    lowered = Lowered(traced, graph, set(), traced.encoder and translate(traced.encoder, traced.skeleton, job.options))
+    encoder = translate(traced.encoder, traced.skeleton, job.options) if traced.encoder else None
+    lowered = Lowered(traced, graph, set(), encoder)
     lowered.used = {weight_of(value) for each in lowered.graphs for value in each.weights()}
     return _lower_for_target(job, lowered) if job.options.runs_on.is_standard else lowered
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
+from exportkit.contract.signature import ENCODER_STATES, LAST_HIDDEN_STATE, LOGITS
+from exportkit.contract.state import Slot
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 
@@ -15,13 +16,17 @@ _BY_TOKEN = (LOGITS, LAST_HIDDEN_STATE)
 
 
 class Binding:
-    """Appends to the growing states of `buffers`. The other states are made anew at each step."""
+    """Appends to the growing states of `buffers`. Those of a fixed size are made anew at each step."""
 
     def __init__(self, runner: OnnxRunner, buffers: Mapping[str, Tensor]) -> None:
         self.runner, self._io = runner, runner.session.io_binding()
         self._buffers = {slot.key: buffers[slot.key] for slot in runner.spec.growing}
         self.capacity = min(buffers[slot.key].shape[slot.layout.sequence_axis or 0] for slot in runner.spec.growing)
-        self._fixed = [slot for slot in runner.spec.slots if slot.key not in self._buffers]
+        self._read_only = runner.spec.read_only
+        self._fixed = [
+            slot for slot in runner.spec.slots if slot.key not in self._buffers and slot not in self._read_only
+        ]
+        self._kept: dict[str, Tensor] = {}  # the read-only states that are bound as both past and present
         self._widths = {each.name: each.shape[2] for each in runner.session.get_outputs() if each.name in _BY_TOKEN}
         self._decoded: dict[str, np.ndarray] = {}  # the outputs of one-token steps, which stay bound
         for slot in runner.spec.growing:
@@ -40,11 +45,27 @@ class Binding:
             arrays[name] = self._bind_output(name, np.empty(shape, np.float32))
         return arrays
 
+    def _bind_read_only(self, slot: Slot, held: Tensor, length: int) -> Tensor:
+        """The first step writes it into a new tensor. Later ones have that as their past and their present."""
+        if self._kept.get(slot.key) is held:
+            return held
+        self._kept.pop(slot.key, None)
+        past = held.contiguous()
+        present = past if past.numel() else past.new_empty(len(past), *(size or length for size in slot.shape))
+        self._io.bind_cpu_input(slot.past, past.numpy())
+        self._bind_output(slot.present, present.numpy())
+        if present is past:
+            self._kept[slot.key] = present
+        return present
+
     def run(self, feed: Feed, past: Mapping[str, Tensor]) -> Output:
         batch, length = feed.positions.shape
-        for name, array in self.runner.token_arrays(feed).items():
+        inputs = self.runner.token_arrays(feed)
+        for name, array in inputs.items():
             self._io.bind_cpu_input(name, array)
         state = dict(self._buffers)
+        for slot in self._read_only:
+            state[slot.key] = self._bind_read_only(slot, past[slot.key], inputs[ENCODER_STATES].shape[1])
         for slot in self._fixed:
             self._io.bind_cpu_input(slot.past, fixed := past[slot.key].contiguous().numpy())
             present = np.empty(slot.layout.sized(batch, feed.mask.shape[1]), fixed.dtype)

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import NoReturn
 
 import numpy as np
@@ -26,7 +27,17 @@ from exportkit.cache.traceable import TraceableCache
 from exportkit.cache.walk import State, in_model_order, rebuilt, state_of
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
-from exportkit.contract.state import COMPRESSED, COMPRESSION_TAIL, UNKNOWN
+from exportkit.contract.state import (
+    COMPRESSED,
+    COMPRESSION_TAIL,
+    CROSS_KEY,
+    CROSS_VALUE,
+    KEY,
+    UNKNOWN,
+    VALUE,
+    Role,
+    state_key,
+)
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
 from exportkit.runtime.held import HeldState
@@ -112,7 +123,31 @@ class ExportedCache(cache_utils.Cache):
     @property
     def is_croppable(self) -> bool:
         """Compressed keys are packed without the padding, so their layout alone does not allow it."""
-        return all(slot.layout.can_crop and slot.role.is_attention for slot in self._spec.slots)
+        others = set(self._spec.slots) - set(self._spec.read_only)
+        return all(slot.layout.can_crop and slot.role.is_attention for slot in others)
+
+    def require_context(self, length: int) -> None:
+        """Cross-attention's states stay those of the encoder's result that the first step was given."""
+        for slot in self._spec.read_only[:1] if self.rows else ():
+            if (held := self._contents.tensors[slot.key].shape[slot.shape.index(None) + 1]) != length:
+                raise InputError(
+                    f"This cache was filled from another input, encoded to {held} positions and not {length}. "
+                    "Start a new cache for each input."
+                )
+
+    def _as_layers(self, key: Role, value: Role) -> SimpleNamespace:
+        state, layers = self.state, range(len(self))
+        pairs = ((state[state_key(layer, key.name)], state[state_key(layer, value.name)]) for layer in layers)
+        return SimpleNamespace(layers=[SimpleNamespace(keys=keys, values=values) for keys, values in pairs])
+
+    @property
+    def self_attention_cache(self) -> SimpleNamespace:
+        """Views, where Whisper's generate() looks for them."""
+        return self._as_layers(KEY, VALUE)
+
+    @property
+    def cross_attention_cache(self) -> SimpleNamespace:
+        return self._as_layers(CROSS_KEY, CROSS_VALUE)
 
     def can_keep(self, length: int) -> bool:
         """Whether the cache can be cropped to its first `length` tokens."""
@@ -223,12 +258,17 @@ class ExportedCache(cache_utils.Cache):
         """A transformers DynamicCache with a copy of the contents."""
         if any(slot.order for slot in self._spec.slots):
             raise InputError("This model's own code keeps its cache in another form. Pass it `to_legacy_cache()`.")
+        if self._spec.read_only:
+            layers = [tuple(each.to(dtype) for each in layer) for layer in self.to_legacy_cache()]
+            return cache_utils.EncoderDecoderCache(layers)
         return self._filling(new_cache(self._config), dtype)
 
     def write_back(self, given: transformers.Cache) -> None:
         """Callers expect the cache that they pass to grow, as it does with an eager model. Tuples never do."""
         dtype = next((each.dtype for each in state_of(given).values() if each.is_floating_point()), torch.float32)
-        if (empty := self._empty_like(given)) is not None:
+        if self._spec.read_only and isinstance(given, cache_utils.EncoderDecoderCache):
+            given.__dict__ |= vars(self.to_eager(dtype))
+        elif not self._spec.read_only and (empty := self._empty_like(given)) is not None:
             given.__dict__ |= vars(self._filling(empty, dtype))
         elif not isinstance(given, tuple | list):
             warnings.warn(f"This {type(given).__name__} was not extended. Go on with the returned cache.", stacklevel=2)
@@ -263,3 +303,21 @@ class ExportedCache(cache_utils.Cache):
         if state:
             write_cache(cache, self._spec.slots, state, self._contents.length)
         return cache
+
+
+def given_cache(arguments: dict[str, object]) -> transformers.Cache | None:
+    """Take the cache out of keyword arguments, under either name."""
+    given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
+    if len(given) == 2 and given[0] is not given[1]:
+        raise InputError("`cache` and `past_key_values` name the same argument. Pass one of them.")
+    return given[0] if given else None
+
+
+@contextmanager
+def holding(given: object, spec: DecoderSpec, config: transformers.PretrainedConfig) -> Iterator[ExportedCache]:
+    """The cache to run on. If the caller gave an eager one, that gets the new contents afterwards."""
+    cache = ExportedCache(spec, config) if given is None else ExportedCache.converted(given, spec, config)
+    with cache.all_or_nothing():
+        yield cache
+    if given is not None and given is not cache:
+        cache.write_back(given)

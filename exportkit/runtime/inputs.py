@@ -46,7 +46,7 @@ def refuse_others(arguments: Mapping[str, object]) -> None:
             raise InputError(f"An exported model takes no `{name}`. {_INSTEAD.get(name, 'Drop the argument.')}")
 
 
-def checked_tokens(manifest: Manifest, input_ids: object, inputs_embeds: object) -> Tensor:
+def checked_tokens(manifest: Manifest, input_ids: object, inputs_embeds: object, name: str = "input_ids") -> Tensor:
     spec = manifest.spec
     if (input_ids is None) == (inputs_embeds is None):
         raise InputError("Pass exactly one of input_ids and inputs_embeds.")
@@ -59,9 +59,9 @@ def checked_tokens(manifest: Manifest, input_ids: object, inputs_embeds: object)
                 f"inputs_embeds has width {embeddings.shape[2]}, and the model's is {spec.embedding_size}."
             )
         return embeddings.float()
-    ids = as_tensor("input_ids", input_ids, 2)
+    ids = as_tensor(name, input_ids, 2)
     if ids.is_floating_point():
-        raise InputError(f"input_ids must be integers, not {ids.dtype}. Pass embeddings as inputs_embeds.")
+        raise InputError(f"{name} must be integers, not {ids.dtype}. Pass embeddings as inputs_embeds.")
     ids = ids.long()
     for extreme in map(int, ids.aminmax()):
         if not 0 <= extreme < spec.token_count:

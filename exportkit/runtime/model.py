@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.utils import ModelOutput
 
 from exportkit.compat.generating import GeneratingModule
 from exportkit.compat.transformers import CACHE_NAME, IS_V5
 from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError
-from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.cache import ExportedCache, given_cache, holding
 from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.configs import read_config, read_generation_config
 from exportkit.runtime.folder import open_folder
@@ -75,16 +74,6 @@ class ExportedModel(GeneratingModule):
             raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
         return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
 
-    @contextmanager
-    def _held(self, given: object) -> Iterator[ExportedCache]:
-        """The cache to run on. If the caller gave an eager one, that gets the new contents afterwards."""
-        spec = self._manifest.spec
-        cache = ExportedCache(spec, self.config) if given is None else ExportedCache.converted(given, spec, self.config)
-        with cache.all_or_nothing():
-            yield cache
-        if given is not None and given is not cache:
-            cache.write_back(given)
-
     def forward(
         self,
         input_ids: object = None,
@@ -109,8 +98,8 @@ class ExportedModel(GeneratingModule):
         refuse_others(unsupported)
         tokens = checked_tokens(self._manifest, input_ids, inputs_embeds)
         keep, picked = kept_tokens(num_logits_to_keep or logits_to_keep, tokens.shape[1])
-        given = _given_cache({"cache": cache, "past_key_values": past_key_values})
-        with self._held(given) as held:
+        given = given_cache({"cache": cache, "past_key_values": past_key_values})
+        with holding(given, self._manifest.spec, self.config) as held:
             if held.rows not in (None, len(tokens)):
                 raise InputError(
                     f"The cache has {held.rows} rows and the input has {len(tokens)}. Use batch_repeat_interleave."
@@ -144,7 +133,7 @@ class ExportedModel(GeneratingModule):
     ) -> dict[str, object]:
         """Feed what the cache has not seen."""
         refuse_others({name: kwargs.get(name) for name in ("output_hidden_states", "output_attentions")})
-        cache = _given_cache(kwargs)
+        cache = given_cache(kwargs)
         past = 0 if cache is None else cache.get_seq_length()
         prompt = _prompt.get()
         first = inputs_embeds is not None and past < prompt.start + inputs_embeds.shape[1]
@@ -190,19 +179,12 @@ class ExportedModel(GeneratingModule):
         if kwargs.get("attention_mask") is not None:
             kwargs["attention_mask"] = as_mask(kwargs["attention_mask"])
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        with self._held(_given_cache(kwargs)) as cache, torch_threads(self._torch_threads), ExitStack() as undo:
+        held = holding(given_cache(kwargs), self._manifest.spec, self.config)
+        with held as cache, torch_threads(self._torch_threads), ExitStack() as undo:
             place = _NO_PROMPT if prompt is None else _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
             undo.callback(_prompt.reset, _prompt.set(place))
             ours = {CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
             return super().generate(ids, *args, **kwargs | ours)
-
-
-def _given_cache(arguments: dict[str, object]) -> transformers.Cache | None:
-    """Take the cache out of keyword arguments, under either name."""
-    given = [each for name in ("cache", "past_key_values") if (each := arguments.pop(name, None)) is not None]
-    if len(given) == 2 and given[0] is not given[1]:
-        raise InputError("`cache` and `past_key_values` name the same argument. Pass one of them.")
-    return given[0] if given else None
 
 
 def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> range:

@@ -11,16 +11,20 @@ from onnxruntime import InferenceSession
 
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.report import CPU
-from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS
+from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, POSITION_IDS
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.held import DeviceState
 from exportkit.runtime.packed import run_packed
-from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, extra_inputs, token_inputs
 from exportkit.targets import group_query_attention as gqa
 
 
 def _embeddings(embedder: InferenceSession, ids: Tensor) -> Tensor:
     return torch.from_numpy(embedder.run(None, {INPUT_IDS: ids.contiguous().numpy()})[0])
+
+
+def _row(name: str, array: np.ndarray, row: int) -> np.ndarray:
+    return np.ascontiguousarray(array[..., row : row + 1, :]) if name == POSITION_IDS else array[row : row + 1]
 
 
 class OnnxRunner:
@@ -35,7 +39,8 @@ class OnnxRunner:
         self._by_row = manifest.options.runs_on.appends_by_row and gqa.FUSION in manifest.graph.fusions
 
     def token_arrays(self, feed: Feed) -> dict[str, np.ndarray]:
-        return {name: tensor.contiguous().numpy() for name, tensor in token_inputs(feed, self.lookup).items()}
+        inputs = token_inputs(feed, self.lookup) | (extra_inputs(feed, self.spec) if self.spec.encoder else {})
+        return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
     def needs_rows_apart(self, feed: Feed) -> bool:
         """Some targets' attention can't take several new tokens onto a past, at a batch above 1."""
@@ -66,7 +71,7 @@ class OnnxRunner:
             return self._run_on_device(feed, state)
         inputs = self.token_arrays(feed) | self._state_arrays(state)
         if self.needs_rows_apart(feed):
-            rows = [{name: each[row : row + 1] for name, each in inputs.items()} for row in range(len(feed.tokens))]
+            rows = [{name: _row(name, each, row) for name, each in inputs.items()} for row in range(len(feed.tokens))]
             columns = zip(*(self.session.run(None, row) for row in rows), strict=True)
             arrays = [np.concatenate([np.atleast_1d(part) for part in parts]) for parts in columns]
         else:

@@ -8,15 +8,19 @@ from typing import Any, Protocol
 
 import torch
 
+from exportkit.cache.context import stand_in_context
 from exportkit.cache.walk import State, is_state, rebuilt
+from exportkit.contract.axes import BATCH, ENCODED, SEQUENCE
 from exportkit.contract.signature import (
     ATTENTION_MASK,
+    ENCODER_STATES,
     INPUT_IDS,
     INPUTS_EMBEDS,
     LAST_HIDDEN_STATE,
     LOGITS,
     POSITION_IDS,
 )
+from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import Slot
 
 Tensor = torch.Tensor
@@ -27,6 +31,8 @@ class Feed:
     tokens: Tensor  # ids [B, S], or embeddings [B, S, H]
     mask: Tensor  # [B, total]
     positions: Tensor  # [B, S]
+    by_token: Mapping[str, Tensor] = field(default_factory=dict)  # further inputs, each [B, S, ...]
+    context: Mapping[str, Tensor] = field(default_factory=dict)  # an encoder's results, for cross-attention
 
     @classmethod
     def of(cls, tokens: Tensor, mask: Tensor) -> Feed:
@@ -48,7 +54,13 @@ class Feed:
 
     def part(self, start: int, end: int) -> Feed:
         """Some of the new tokens, to be run after those before them."""
-        return Feed(self.tokens[:, start:end], self.mask[:, : self.past + end], self.positions[:, start:end])
+        tokens, mask, positions = (
+            self.tokens[:, start:end],
+            self.mask[:, : self.past + end],
+            self.positions[:, start:end],
+        )
+        by_token = {name: each[:, start:end] for name, each in self.by_token.items()}
+        return Feed(tokens, mask, positions, by_token, self.context)
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,24 @@ def token_inputs(feed: Feed, lookup: Callable[[Tensor], Tensor] | None) -> dict[
     else:
         tokens = {INPUTS_EMBEDS: lookup(feed.tokens) if feed.tokens.ndim == 2 else feed.tokens}
     return tokens | {ATTENTION_MASK: feed.mask, POSITION_IDS: feed.positions}
+
+
+def extra_inputs(feed: Feed, spec: DecoderSpec) -> dict[str, Tensor]:
+    """What a whole model's decoder takes besides, and its positions if a token has several."""
+    given, (batch, length) = {INPUT_IDS: feed.tokens, **feed.by_token, **feed.context}, feed.positions.shape
+    inputs, sizes = {}, {BATCH: batch, SEQUENCE: length}
+    for port in spec.extra_inputs:
+        if port.name == ENCODER_STATES:
+            inputs[port.name] = given[port.name] if feed.context else stand_in_context(batch, int(port.axes[2]))
+            sizes[ENCODED] = inputs[port.name].shape[1]
+        elif port.name in given:
+            inputs[port.name] = given[port.name]
+        else:
+            inputs[port.name] = torch.full(port.shape(sizes), port.fill or 0, dtype=getattr(torch, port.dtype))
+    if spec.position_axes:
+        by_axis = given.get(POSITION_IDS, feed.positions[..., None])
+        inputs[POSITION_IDS] = by_axis.permute(2, 0, 1).expand(spec.position_axes, -1, -1)
+    return inputs
 
 
 def as_output(slots: tuple[Slot, ...], results: dict[str, Tensor]) -> Output:

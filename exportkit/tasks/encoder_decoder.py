@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
+from exportkit.cache.context import stand_in_context
+from exportkit.compat.tracer import keeping_module_stack
 from exportkit.compat.transformers import CACHE_NAME
 from exportkit.contract.axes import BATCH, ENCODED
 from exportkit.contract.port import Port
@@ -32,16 +35,15 @@ from exportkit.tasks.part import (
     replacing,
 )
 
-_STAND_IN_LENGTH = 5
 _POSITION_FIELDS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
 
 
 class ContextEncoder(EncoderPart):
     def encode(self, inputs: Tensors) -> dict[str, Tensor]:
         start = torch.zeros(next(iter(inputs.values())).shape[0], 1, dtype=torch.long)
-        given = arguments_of(
-            self.whole.get_decoder(), lambda: self.whole(**inputs, decoder_input_ids=start, use_cache=False)
-        )
+        with keeping_module_stack():
+            run = partial(self.whole, **inputs, decoder_input_ids=start, use_cache=False)
+            given = arguments_of(self.whole.get_decoder(), run)
         if given is None or not isinstance(given.get(ENCODER_STATES), Tensor):
             raise ExportError(
                 f"{type(self.whole).__name__} does not hand its decoder `{ENCODER_STATES}`, so exportkit can't tell "
@@ -79,8 +81,7 @@ class _Decoder(DecoderPart):
         """Without the encoder's results, it reads a few arbitrary ones."""
         split = self._split
         if encoder_hidden_states is None:
-            values = torch.arange(_STAND_IN_LENGTH * split.width).sin().view(1, _STAND_IN_LENGTH, split.width)
-            encoder_hidden_states = values.repeat(len(input_ids), 1, 1)
+            encoder_hidden_states = stand_in_context(len(input_ids), split.width)
         context = {ENCODER_STATES: encoder_hidden_states} | (
             {ENCODER_MASK: encoder_attention_mask} if split.has_mask else {}
         )

@@ -8,8 +8,8 @@ whole. The decoder's part is the model's forward, with the embeddings that it ha
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,12 +35,13 @@ from exportkit.tasks.part import (
     ports_of,
     replacing,
 )
-from exportkit.tasks.probe import SAME_ANSWER
 from exportkit.tasks.samples import Inputs
+from exportkit.tasks.token_types import TokenTypes
 
 _FEATURES = "pooler_output"
 _NOT_FOR_THE_DECODER = (_FEATURES, "last_hidden_state", "hidden_states", "attentions")
 _ROWS = "feature_count"
+PLACEHOLDER_FIELDS = {"image": "image_token_id", "audio": "audio_token_id"}  # of a config
 
 
 def _features(model: transformers.PreTrainedModel, modality: Modality, inputs: Tensors) -> Any:
@@ -118,13 +119,16 @@ class _Decoder(DecoderPart):
         if layer_features is not None:
             embeddings = self.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
             others |= self._as_encoded(input_ids, embeddings, layer_features)
+        for name, types in self._split.token_types.items():
+            if others.get(name) is not None and attention_mask is not None:
+                others[name] = types.as_taken(others[name], attention_mask.shape[1])
         tokens = {INPUT_IDS: input_ids, ATTENTION_MASK: attention_mask, CACHE_NAME: cache}
         with nullcontext() if inputs_embeds is None else replacing(self.decoder, inputs_embeds=inputs_embeds):
             return self.whole(**tokens, **accepted(self.whole.forward, {"position_ids": position_ids}), **others)
 
 
 def _placeholder(model: transformers.PreTrainedModel, modality: Modality, ids: Tensor) -> int:
-    token = getattr(model.config, f"{modality}_token_id", None)
+    token = getattr(model.config, PLACEHOLDER_FIELDS[modality], None)
     if not isinstance(token, int) or not (ids == token).any():
         raise ExportError(
             f"The processor of {type(model).__name__} does not put the config's {modality}_token_id into the prompt, "
@@ -147,7 +151,7 @@ class Prompted:
 
     spec: EncoderSpec
     examples: Sequence[Tensors]
-    by_token: Tensors  # the processor's further inputs with a value for each token
+    token_types: Mapping[str, TokenTypes]  # the processor's further inputs with a value for each token
     position_axes: int
     layer_fields: tuple[str, ...]
     template: Any  # the encoder's output for one item
@@ -169,10 +173,12 @@ class Prompted:
         # Where an item is a row of the batch, a row without pictures is all zeros.
         skips_blanks = next(iter(items[0].values())).ndim == 5 and len(items) == sum(len(s[INPUT_IDS]) for s in samples)
         inputs = ports_of(items, is_batched=False)
-        spec = EncoderSpec(modality, "prompt", inputs, tuple(outputs), (), placeholder, skips_blanks)
         by_token = {name: first[name] for name in of_tokens if name not in (INPUT_IDS, ATTENTION_MASK)}
+        spec = EncoderSpec(modality, "prompt", inputs, tuple(outputs), (), tuple(by_token), placeholder, skips_blanks)
         template = type(output)(**{name: output[name] for name in (_FEATURES, *fields)}) if fields else None
-        return cls(spec, items, accepted(model.forward, by_token), _position_axes(model, dict(first)), fields, template)
+        split = cls(spec, items, {}, _position_axes(model, dict(first)), fields, template)
+        types = {name: TokenTypes.of(split.decoder(model), name) for name in accepted(model.forward, by_token)}
+        return replace(split, token_types=types)
 
     def encoder(self, model: transformers.PreTrainedModel) -> Encoder:
         return Encoder(PromptEncoder(model, self), self.spec, self.examples)
@@ -180,21 +186,8 @@ class Prompted:
     def decoder(self, model: transformers.PreTrainedModel) -> DecoderPart:
         return _Decoder(model, self)
 
-    def _fill(self, decoder: DecoderPart, name: str, token_count: int) -> int:
-        """The value of such an input under which the model answers as it does without it."""
-        ids = torch.arange(3, 9)[None] % token_count
-        plain = {INPUT_IDS: ids, ATTENTION_MASK: torch.ones_like(ids), "position_ids": torch.arange(6)[None]}
-        with suppress(Exception):  # the model needs the input, so its callers never leave it out
-            expected = decoder(**plain)["logits"]
-            with_zeros = decoder(**plain, **{name: torch.zeros_like(ids)})["logits"]
-            return int((with_zeros - expected).abs().max() > SAME_ANSWER * expected.abs().max())
-        return 0
-
     def completed(self, decoder: DecoderPart, spec: DecoderSpec) -> DecoderSpec:
         """With what probing a causal language model does not find."""
-        inputs = [
-            Port(name, "int64", (BATCH, SEQUENCE), fill=self._fill(decoder, name, spec.token_count))
-            for name in self.by_token
-        ]
+        inputs = [Port(name, "int64", (BATCH, SEQUENCE), fill=each.fill) for name, each in self.token_types.items()]
         inputs += [replace(port, axes=(BATCH, SEQUENCE, port.axes[1]), fill=0) for port in self.spec.outputs[1:]]
         return replace(spec, encoder=self.spec, extra_inputs=tuple(inputs), position_axes=self.position_axes)

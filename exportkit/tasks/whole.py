@@ -6,14 +6,15 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import transformers
 
 from exportkit.contract.spec import Modality
 from exportkit.errors import ExportError, ExportkitError, InputError, brief
+from exportkit.loading.processor import Processor
 from exportkit.loading.source import Source
-from exportkit.loading.vocabulary import token_count
 from exportkit.loading.weights import Skeleton
 from exportkit.patching.engine import unpatched
 from exportkit.tasks.encoder_decoder import EncoderDecoder
@@ -43,19 +44,17 @@ class WholeSource(Source):
             return "image"
         return "text" if self.task == "text2text-generation" and self.config.is_encoder_decoder else "audio"
 
-    @cached_property
-    def _skeleton(self) -> Skeleton:
-        return self._source.skeleton()
-
-    @cached_property
+    @property
     def has_prompt(self) -> bool:
         """Whether the pictures or sounds come with a text."""
-        return "input_ids" in inspect.signature(self._skeleton.model.forward).parameters
+        forward: Any = getattr(self.model_class, "forward", None)
+        return "input_ids" in inspect.signature(forward).parameters
 
-    def sample(self, rows: Sequence[Row], seed: int = 0) -> Inputs:
-        processor = self.tokenizer.loaded if self.modality == "text" else self.processor.loaded
+    def sample(self, rows: Sequence[Row], seed: int = 0, processor: Processor | None = None) -> Inputs:
+        """By the model's own processor, unless another is given."""
+        processor = processor or (self.tokenizer.loaded if self.modality == "text" else self.processor.loaded)
         if processor is None and self.modality == "text":
-            return _random_ids(rows, token_count(self._skeleton.model) or 2, seed)
+            return _random_ids(rows, self.config.get_text_config(encoder=True).vocab_size, seed)
         if processor is None:
             raise InputError(f"{self.name} comes with no processor, which makes its inputs. Pass it as --processor.")
         try:
@@ -68,8 +67,9 @@ class WholeSource(Source):
 
     @cached_property
     def _split(self) -> EncoderDecoder | Prompted:
-        model, made = self._skeleton.model, map(self.sample, _SIZES)
+        made = list(map(self.sample, _SIZES))
         samples = [{name: each for name, each in one.items() if isinstance(each, torch.Tensor)} for one in made]
+        model = self._source.skeleton().model
         kind = EncoderDecoder if self.config.is_encoder_decoder else Prompted
         try:
             with unpatched(), torch.no_grad():

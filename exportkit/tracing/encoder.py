@@ -63,7 +63,7 @@ def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
             raise explained(error, module.whole) from error
 
     shapes = tuple(dict.fromkeys(named_axes(port), torch.export.Dim.AUTO) for port in ports)
-    module.forward = wraps(forward)(observed)  # type: ignore[assignment, method-assign]
+    module.forward = wraps(forward)(observed)  # type: ignore[method-assign]
     token = as_one_operator.set(True)
     try:
         program = export_program(module, _example(encoder), (shapes,), module.whole)

@@ -29,8 +29,8 @@ def _branch(g: Emitter, name: str, nodes: list[ir.Node], results: list[Value]) -
     body = Emitter(ir.Graph([], [], nodes=nodes, name=g.name(name)), outer=g)
     copies = (ir.node("Identity", [each], name=g.name("Identity"), graph=body.graph) for each in results)
     for node, result in zip(list(copies), results, strict=True):
-        node.outputs[0].name, node.outputs[0].dtype = f"{node.name}:0", result.dtype
-        body.graph.outputs.append(node.outputs[0])
+        node.outputs[0].name = f"{node.name}:0"
+        body.graph.outputs.append(typed(node.outputs[0], result.dtype, None))
     return body.graph
 
 
