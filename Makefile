@@ -14,15 +14,24 @@ export ORT_DISABLE_TELEMETRY := 1
 
 setup: .venv/.installed
 
-# PyPI's torchvision is linked against CUDA. Beside a CPU-only torch its compiled operators don't load, and two lines
-# that assume them break its import. Processors use none of them, so those lines get the guard that their neighbours have.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable '.[dev]'
-	$(BIN)/python -c 'import torchvision' 2>/dev/null || sed -i.orig -E \
-		's/^@torch.library.register_fake\("torchvision::(q?nms)"\)/@register_meta("\1")/' \
-		.venv/lib/python*/site-packages/torchvision/_meta_registrations.py
 	touch $@
+
+# Many processors need torchvision. It lies apart, so that the other suites show that Pillow is enough for the rest.
+# Beside a CPU-only torch its compiled operators don't load, and two lines that assume them break its import.
+# Processors use none of them, so those lines get the guard that their neighbours have.
+.cache/torchvision/.installed: constraints.txt | setup
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) torchvision
+	PYTHONPATH=$(@D) $(BIN)/python -c 'import torchvision' 2>/dev/null || sed -i.orig -E \
+		's/^@torch.library.register_fake\("torchvision::(q?nms)"\)/@register_meta("\1")/' \
+		$(@D)/torchvision/_meta_registrations.py
+	touch $@
+
+test-slow zoo: .cache/torchvision/.installed
+test-slow zoo: export PYTHONPATH = $(CURDIR)/.cache/torchvision
 
 demo: setup
 	$(BIN)/exportkit export HuggingFaceTB/SmolLM2-135M-Instruct -o out/smollm2 --force

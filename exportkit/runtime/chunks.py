@@ -36,7 +36,9 @@ def _why_whole(spec: DecoderSpec, feed: Feed, reached: int | None = None) -> str
     """Why pieces of a call would not give what the call gives. Each piece has a position of at least `reached`."""
     if not spec.splits_calls:
         return "this model's code depends on the size of a call"
-    if any(feed.by_token[port.name].ne(port.fill or 0).any() for port in _token_types(spec) if port.name in feed.by_token):
+    if any(
+        feed.by_token[port.name].ne(port.fill or 0).any() for port in _token_types(spec) if port.name in feed.by_token
+    ):
         return "a picture's tokens may attend to later ones"
     switch = spec.thresholds.get(ROPE_SWITCH)
     if switch is None or not feed.passes(switch) or reached == int(feed.positions.max()):
