@@ -42,6 +42,9 @@ class PromptedShell(Shell):
 
         kind.prepare_inputs_for_generation = with_signature_of(own, prepare)
 
+    def _places(self, ids: Tensor) -> Tensor:
+        return ids.eq(self.encoder_runner.spec.placeholder or 0)
+
     def _lookup(self, ids: Tensor) -> Tensor:
         """A placeholder may lie past the table's end."""
         ids = torch.as_tensor(ids)
@@ -74,11 +77,7 @@ class PromptedShell(Shell):
         spec, have = self.encoder_runner.spec, 0 if features is None else len(features)
         if features is not None and have == int(places.sum()):
             return features
-        if (
-            features is not None
-            and sequence is not None
-            and have == int((everywhere := sequence == spec.placeholder).sum())
-        ):
+        if features is not None and sequence is not None and have == int((everywhere := self._places(sequence)).sum()):
             is_new = torch.arange(sequence.shape[1]) >= sequence.shape[1] - places.shape[1]
             return features[is_new.expand_as(everywhere)[everywhere]]
         noun = _NOUNS[spec.modality]
@@ -122,7 +121,7 @@ class PromptedShell(Shell):
         if ids is None:
             raise InputError("Pass input_ids, which tell this model where its pictures or sounds go.")
         ids, past, width = as_tensor(INPUT_IDS, ids, 2), cache.get_seq_length(), self.manifest.spec.embedding_size
-        embeddings, places = self._lookup(ids), ids == self.encoder_runner.spec.placeholder
+        embeddings, places = self._lookup(ids), self._places(ids)
         for_positions, mask = dict(arguments), arguments.pop(ATTENTION_MASK, None)
         is_generated = sequence is not None and past > 0 and ids.shape[1] == 1  # a placeholder is then a token as any
         features = self._features(arguments, is_needed=not past or (bool(places.any()) and not is_generated))
