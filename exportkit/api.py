@@ -70,7 +70,11 @@ def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
         source = open_source(model, **how)
         if check:
             require_memory_for_check(source.parameter_count)
-        if source.task not in (TEXT_GENERATION, *HEAD_TASKS):
+        if source.task in HEAD_TASKS:
+            from exportkit.tasks.heads import HeadSource
+
+            source = HeadSource(source)
+        elif source.task != TEXT_GENERATION:
             from exportkit.tasks.whole import WholeSource
 
             source = WholeSource(source)
@@ -157,6 +161,8 @@ def export(
             add_replays(report, source.origin.source, how | source.origin.arguments, checked, paths)
 
         _choose_files(source, destination, tokenizer, generation_config, processor)
+        if source.sentence:
+            source.sentence.write(folder)
         options, *others = (options_for(source, each) for each in graphs)
         manifest, reports = build(Job(source, options, folder), others=others), []
         if check:
@@ -303,6 +309,10 @@ def load(
     from exportkit.runtime.session import SessionSettings
 
     settings = SessionSettings(find_providers(providers), threads)
+    if not manifest.options.generates:
+        from exportkit.runtime.heads import open_head
+
+        return open_head(folder, manifest, settings)
     if manifest.options.has_parts:
         from exportkit.runtime.whole import open_whole
 

@@ -17,6 +17,7 @@ INPUT_IDS, INPUTS_EMBEDS = "input_ids", "inputs_embeds"
 ATTENTION_MASK, POSITION_IDS = "attention_mask", "position_ids"
 LOGITS, LAST_HIDDEN_STATE, EMBEDDINGS = "logits", "last_hidden_state", "lookup"
 ENCODER_STATES, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
+SENTENCE_EMBEDDING, PROMPT_LENGTH = "sentence_embedding", "prompt_length"  # of a sentence-transformers model
 LAYER_FEATURES = "layer_features"  # what a picture adds to the decoder's layers, beside its embeddings
 
 # The input and the axis that give each size. It is never a state, which may be a buffer longer than its contents.

@@ -30,6 +30,13 @@ class EncoderSpec:
     by_token: tuple[str, ...] = ()  # what the processor gives for each token of the prompt, beside ids and mask
     placeholder: int | None = None  # the token
     skips_blanks: bool = False  # an item of nothing but zeros is padding, and has no rows
+    pad_token_id: int | None = None  # a classifier reads each row at its last token that is not this one
+    output_class: str | None = None  # what a classifier or an embedder returns in transformers
+
+    @property
+    def takes_one_row(self) -> bool:
+        """Of a classifier that has no padding token."""
+        return self.inputs[0].axes[0] == 1
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ from exportkit.loading.quantized import (
     refuse_quantized_modules,
     refuse_quantized_weights,
 )
+from exportkit.loading.sentence import Sentence
 from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.tables import own_modules
 from exportkit.loading.task import builder_for, task_of, whole_tasks
@@ -67,6 +68,7 @@ class Source(ABC):
     task: Task = TEXT_GENERATION
     model_class: type
     processor: ProcessorSource = ProcessorSource()
+    sentence: Sentence | None = None  # what a sentence-transformers model has after its transformer
 
     @abstractmethod
     def eager(self) -> transformers.PreTrainedModel:
@@ -157,6 +159,8 @@ class LiveSource(Source):
     def _refuse_other_task(self, inner: transformers.PreTrainedModel) -> None:
         if merging.is_adapted(self._model):
             refuse_adapter_task("This", merging.task_of(self._model))
+        if self.task in HEAD_TASKS:
+            return
         refuse_other_task("This model", [self.name])
         builder = transformers.AutoModelForCausalLM
         if self.task != TEXT_GENERATION:

@@ -15,7 +15,7 @@ from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, Manifest, QuantizedMatrix
 from exportkit.contract.options import CheckOptions, Prompt
 from exportkit.contract.report import CPU, QUALITY, Report, ScenarioResult
-from exportkit.contract.signature import DECODER
+from exportkit.contract.signature import DECODER, INPUT_IDS
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.loading.chat import Encoded, encode
@@ -23,6 +23,8 @@ from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import Tokenizer, load_tokenizer
 from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.eager import EagerRunner
+from exportkit.parity.heads.quality import measure_head
+from exportkit.parity.heads.turns import HeadCheck, eager_answer
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.recorder import Recorder
 from exportkit.parity.scenarios import SKIPPED, Scenario, scenarios_for, selected
@@ -35,6 +37,7 @@ from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner
+from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import Probe, probe
 from exportkit.tasks.whole import WholeSource
 
@@ -102,7 +105,7 @@ class Checker:
         self._with_hidden = False
 
     def _probe_of(self, model: Any) -> Probe:
-        return self.source.probe(model) if isinstance(self.source, WholeSource) else probe(model)
+        return self.source.probe(model) if isinstance(self.source, WholeSource | HeadSource) else probe(model)
 
     @property
     def _probed(self) -> Probe:
@@ -215,7 +218,10 @@ class Checker:
         ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
         for model in (self.source.merged, self.source.eager):
             eager = self.open_eager(model())
-            logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
+            if isinstance(self.source, HeadSource):
+                logits.append(next(iter(eager_answer(eager, {INPUT_IDS: ids}).values())))
+            else:
+                logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
             eager.close()
         error = difference(*logits).error
         return [f"merging the adapter moves the model's logits by {error:.1e} of the largest"] if error > limit else []
@@ -271,8 +277,29 @@ class Checker:
             tie.compare_fingerprints(self.source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
+    def _of_head(self, manifest: Manifest, tie: Tie | None) -> Report:
+        """A classifier or an embedder, which has no cache and so no steps."""
+        tolerance, is_rounded = self._tolerance(manifest.options.dtype), bool(tie and tie.contents.matrices)
+        report = Report(str(self.path), self.source.name, *tolerance, gates=self.options.gates)
+        report.max_kl, report.variant = self.options.max_kl or manifest.options.max_kl, manifest.options.variant
+        reference = partial(self._rounded, tie) if tie and is_rounded else self.open_eager
+        edits = [exact_activations] if is_rounded else []
+        check = HeadCheck(self.source.name, reference, self.path, manifest, self.settings, edits, tolerance)
+        report.scenarios = check.run(self.options, [each.ids for each in self._prompts])
+        report.providers, report.fallbacks = self.settings.names, check.fallbacks
+        if tie:
+            self._add_weights(report, tie)
+        is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
+        if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
+            with _measuring(report):
+                tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
+                report.quality = measure_head(self.open_eager, self.path, manifest, self.settings, tokenizer)
+        return report
+
     def _of_folder(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None = None) -> Report:
         self._manifest, options = manifest, manifest.options
+        if not options.generates:
+            return self._of_head(manifest, tie)
         self._with_hidden = options.hidden_states
         opened = partial(open_folder, self.path, manifest, self.settings)
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened

@@ -59,8 +59,8 @@ def judged(name: str, evidence: Evidence, spec: DecoderSpec, tolerance: Toleranc
         return ScenarioResult(name, "failed" if evidence.raised else "passed", evidence.raised or noise, steps)
     step, tensor = unexplained
     layer = next((slot.layer for slot in spec.slots if slot.present == tensor), None)
-    logits, reasons = step.differences[LOGITS], []
-    if tensor != LOGITS and logits.error > tolerance.quiet:
+    logits, reasons = step.differences.get(LOGITS), []
+    if logits and tensor != LOGITS and logits.error > tolerance.quiet:
         reasons.append(f"the logits are then off by {logits.absolute:.3g}")
     if step.wrong_rows:
         reasons.append(f"wrong rows: {', '.join(map(str, step.wrong_rows))}")

@@ -54,10 +54,10 @@ def check_new_export(source: Source, folder: Path, manifest: Manifest, recorder:
         raise ExportError(f"The graph can't be checked. {error}") from error
 
 
-def require_passed(report: Report) -> None:
+def require_passed(report: Report, generates: bool = True) -> None:
     """Before a new export is published."""
     stepped = [scenario for scenario in report.scenarios if len(scenario.steps) > 1]
-    if not report.failures and not stepped:
+    if generates and not report.failures and not stepped:
         reason = next(scenario.reason for scenario in report.scenarios if scenario.status == "not run")
         raise ExportError(f"No cached step can be checked, because {reason}. Export with --no-check at your own risk.")
     if not report.passed:
@@ -79,7 +79,7 @@ def check_and_record(
         recorder = Recorder(each)
         reports.append(report := check_new_export(source, folder, each, recorder))
         label(report, each.options)
-        require_passed(report)
+        require_passed(report, each.options.generates)
         progress.step("Recording steps for `verify`")
         if not each.spec.encoder and (
             graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes)

@@ -26,10 +26,12 @@ from exportkit.precision.products import respell_products
 from exportkit.precision.quantizer import Quantizer
 from exportkit.precision.streaming import Streaming
 from exportkit.tasks import texts
+from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import probe
 from exportkit.tasks.trials import require_embeddings_suffice, with_loss_tried, with_padding_tried
 from exportkit.tasks.whole import WholeSource
 from exportkit.tracing.encoder import trace_encoder
+from exportkit.tracing.heads import trace_head
 from exportkit.tracing.program import trace_for_onnx, trace_in_full
 
 Given = TypeVar("Given", bound=Source | Product)
@@ -50,6 +52,10 @@ class Stage(Generic[Given, Made]):
 def _probe(job: Job, source: Source) -> Probed:
     progress.step("Probing the model")
     skeleton = source.skeleton() if job.options.format == "onnx" else Skeleton(source.merged())
+    if isinstance(source, HeadSource):
+        part: Any = skeleton.model
+        probed = source.probe(part)
+        return Probed(skeleton, probed, source.encoder(part, probed.spec))
     if isinstance(source, WholeSource):
         decoder: Any = skeleton.model
         return Probed(skeleton, with_padding_tried(decoder, source.probe(decoder)), source.encoder(decoder))
@@ -61,6 +67,8 @@ def _probe(job: Job, source: Source) -> Probed:
 
 def _trace(job: Job, probed: Probed) -> Traced:
     progress.step("Tracing")
+    if probed.encoder and not job.options.generates:
+        return Traced(probed.skeleton, trace_head(probed.encoder, probed.probe.spec))
     trace = trace_for_onnx if job.options.format == "onnx" else trace_in_full
     encoder = trace_encoder(probed.encoder, probed.probe.spec) if probed.encoder else None
     return Traced(probed.skeleton, trace(probed.skeleton.model, probed.probe, job.options), encoder)

@@ -240,6 +240,22 @@ def _run(model: transformers.PreTrainedModel, libraries: Libraries) -> Probe:
     return Probe(spec, CacheTemplate(cache, slots), libraries, bool(growing))
 
 
+def stateless_spec(model: transformers.PreTrainedModel) -> DecoderSpec:
+    """The sizes and limits of a model that runs without a cache. Its vocabulary is that of its inputs."""
+    config = model.config.get_text_config()
+    token_count, embedding_size = model.get_input_embeddings().weight.shape
+    return DecoderSpec(
+        slots=(),
+        vocab_size=token_count,
+        token_count=token_count,
+        embedding_size=embedding_size,
+        max_positions=_position_table(model, config),
+        thresholds=_thresholds(config, []),
+        context_length=_size(config, "max_position_embeddings"),
+        attention_heads=_size(config, "num_attention_heads") or 1,
+    )
+
+
 @contextmanager
 def _trying(model: transformers.PreTrainedModel, probed: Probe) -> Iterator[None]:
     with probed.libraries(), forgetting(own_modules(model)), torch.no_grad(), StandInWeights():

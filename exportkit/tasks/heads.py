@@ -1,0 +1,150 @@
+"""A classifier or an embedder: one graph from token ids to the model's answer, without a state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import transformers
+
+from exportkit.cache.walk import CacheTemplate
+from exportkit.contract.axes import BATCH, SEQUENCE
+from exportkit.contract.port import Port
+from exportkit.contract.signature import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    LAST_HIDDEN_STATE,
+    LOGITS,
+    PROMPT_LENGTH,
+    SENTENCE_EMBEDDING,
+)
+from exportkit.contract.spec import DecoderSpec, EncoderSpec
+from exportkit.errors import ExportError
+from exportkit.loading.live import eager_copy
+from exportkit.loading.pooling import SentenceHead
+from exportkit.loading.source import Source
+from exportkit.loading.weights import Skeleton
+from exportkit.patching.engine import unpatched
+from exportkit.tasks.part import Encoder, EncoderPart, Tensor, Tensors
+from exportkit.tasks.probe import Probe, call, probing, stateless_spec
+
+_TRACED_LENGTHS = (5, 9)
+
+
+class HeadPart(EncoderPart):
+    """`whole` is the classifier, or the base model. A sentence-transformers model's other modules come after it."""
+
+    sentence_head: SentenceHead | None
+
+    def __init__(self, whole: transformers.PreTrainedModel, classifies: bool, sentence: SentenceHead | None) -> None:
+        skips_prompt = sentence is not None and not sentence.include_prompt
+        super().__init__(whole, (INPUT_IDS, ATTENTION_MASK, *([PROMPT_LENGTH] if skips_prompt else [])))
+        self.classifies = classifies
+        self.register_module("sentence_head", copy.deepcopy(sentence))
+
+    def answer(self, inputs: Tensors, **settings: object) -> dict[str, Tensor]:
+        """As the model's users call it: it counts the positions itself."""
+        tokens = {name: inputs[name] for name in (INPUT_IDS, ATTENTION_MASK) if name in inputs}
+        output = self.whole(**tokens, **settings, return_dict=True)
+        if self.classifies:
+            return {LOGITS: output[LOGITS]}
+        states = output[LAST_HIDDEN_STATE]
+        if self.sentence_head is None:
+            return {LAST_HIDDEN_STATE: states}
+        mask = inputs[ATTENTION_MASK] if ATTENTION_MASK in inputs else torch.ones_like(inputs[INPUT_IDS])
+        embedding = self.sentence_head(states, mask, inputs.get(PROMPT_LENGTH))
+        return {LAST_HIDDEN_STATE: states, SENTENCE_EMBEDDING: embedding}
+
+    def encode(self, inputs: Tensors) -> dict[str, Tensor]:
+        return self.answer(inputs, use_cache=False)
+
+
+def as_inputs(spec: EncoderSpec, ids: Tensor) -> dict[str, Tensor]:
+    """All that the graph takes, for rows without padding."""
+    inputs = {INPUT_IDS: ids, ATTENTION_MASK: torch.ones_like(ids)}
+    if any(port.name == PROMPT_LENGTH for port in spec.inputs):
+        inputs[PROMPT_LENGTH] = torch.zeros(len(ids), dtype=torch.long)
+    return inputs
+
+
+def batches(spec: EncoderSpec, ids: Tensor) -> list[dict[str, Tensor]]:
+    """The calls that run these rows, such as those of `texts.calibration`."""
+    return [as_inputs(spec, each) for each in (ids.split(1) if spec.takes_one_row else [ids])]
+
+
+def _padding(part: HeadPart) -> int | None:
+    return getattr(part.whole.config.get_text_config(), "pad_token_id", None) if part.classifies else None
+
+
+def _inputs(part: HeadPart) -> tuple[Port, ...]:
+    """Without a padding token, transformers' classifiers can't tell where a row ends, and take only one."""
+    batch = 1 if part.classifies and _padding(part) is None else BATCH
+    ports = (
+        Port(INPUT_IDS, "int64", (batch, SEQUENCE)),
+        Port(ATTENTION_MASK, "int64", (batch, SEQUENCE), fill=1),
+        Port(PROMPT_LENGTH, "int64", (batch,), fill=0),
+    )
+    return tuple(port for port in ports if port.name in part.names)
+
+
+def _examples(spec: EncoderSpec) -> Sequence[Tensors]:
+    rows = 1 if spec.takes_one_row else 2
+    return [as_inputs(spec, torch.ones(rows, length, dtype=torch.long)) for length in _TRACED_LENGTHS]
+
+
+def _described(part: HeadPart) -> DecoderSpec:
+    """Runs a copy, since dynamic RoPE remembers the longest sequence that it has seen."""
+    part = eager_copy(part)
+    spec = EncoderSpec("text", None, _inputs(part), (), pad_token_id=_padding(part))
+    example = _examples(spec)[0]
+    output_class = type(call(part.whole, None, input_ids=example[INPUT_IDS], use_cache=False)).__name__
+    outputs = []
+    for name, tensor in part.encode(example).items():
+        axes = spec.inputs[0].axes if name == LAST_HIDDEN_STATE else spec.inputs[0].axes[:1]
+        if tensor.shape[:-1] != example[INPUT_IDS].shape[: len(axes)]:
+            raise ExportError(
+                f"{type(part.whole).__name__} gives {name} of shape {list(tensor.shape)} for token ids of shape "
+                f"{list(example[INPUT_IDS].shape)}, and this task has {len(axes) + 1} axes there. Drop --task."
+            )
+        outputs.append(Port(name, "float32", (*axes, tensor.shape[-1])))
+    return replace(stateless_spec(part.whole), encoder=replace(spec, outputs=tuple(outputs), output_class=output_class))
+
+
+class HeadSource(Source):
+    """Gives each model that the source gives as a `HeadPart`."""
+
+    def __init__(self, source: Source) -> None:
+        vars(self).update(vars(source))
+        self._source = source
+        self.config = copy.deepcopy(source.config)
+        self.config.architectures = [source.model_class.__name__]
+        self._classifies = self.task == "text-classification"
+        if self._classifies and getattr(self.config.get_text_config(), "pad_token_id", None) is None:
+            self.notes.append(
+                "The config has no pad_token_id, so the graph takes one row at a time, as the model does. For "
+                "batches, set it to the tokenizer's in the model's config, and export again."
+            )
+
+    def _part(self, model: transformers.PreTrainedModel) -> HeadPart:
+        return HeadPart(model, self._classifies, self.sentence.head if self.sentence else None)
+
+    def eager(self) -> transformers.PreTrainedModel:
+        return self._part(self._source.eager())
+
+    def merged(self) -> transformers.PreTrainedModel:
+        return self._part(self._source.merged())
+
+    def skeleton(self) -> Skeleton:
+        fresh = self._source.skeleton()
+        return Skeleton(self._part(fresh.model), fresh.placeholders)
+
+    def probe(self, part: HeadPart) -> Probe:
+        with probing(part.whole), unpatched(), torch.no_grad():
+            return Probe(_described(part), CacheTemplate(transformers.DynamicCache(), {}))
+
+    def encoder(self, part: HeadPart, spec: DecoderSpec) -> Encoder:
+        """`spec` is the probe's."""
+        assert spec.encoder is not None
+        return Encoder(part, spec.encoder, _examples(spec.encoder))
