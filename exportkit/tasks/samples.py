@@ -23,6 +23,7 @@ class Row:
     words: int
     pictures: tuple[tuple[int, int], ...] = ()  # the height and width of each
     seconds: float = 0  # of sound
+    text: str = ""  # in place of so many words
 
 
 def _text(count: int, random: np.random.Generator) -> str:
@@ -94,7 +95,7 @@ def _plain(value: Any) -> Any:
 def sample(processor: Any, modality: Modality, rows: Sequence[Row], has_prompt: bool, seed: int = 0) -> Inputs:
     """With `has_prompt`, the pictures or sounds have places in a text, which is padded on the left."""
     random = np.random.default_rng(seed)
-    words = [_text(row.words, random) for row in rows]
+    words = [row.text or _text(row.words, random) for row in rows]
     arguments: Inputs = {"return_tensors": "pt"}
     if modality == "text":
         return dict(getattr(processor, "tokenizer", processor)(words, padding=True, **arguments))
