@@ -133,9 +133,11 @@ def keeping_module_stack() -> Iterator[None]:
         stack.popitem()
 
 
-def following_real_values() -> AbstractContextManager[Any]:
-    """Meanwhile, the tracer answers a question about data as the example does, and asserts that answer."""
-    return torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True)
+def traced_node(tensor: torch.Tensor) -> torch.fx.Node:
+    """The node of the running trace that stands for this tensor."""
+    tracing = get_proxy_mode()
+    assert tracing is not None
+    return tracing.tracer.tensor_tracker[tensor].proxy.node
 
 
 def size_range(lowest: int, highest: int | None = None) -> ValueRanges[sympy.Expr]:

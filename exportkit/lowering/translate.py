@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from exportkit.compat.torch import tree_leaves
-from exportkit.compat.tracer import Operator
+from exportkit.compat.tracer import Operator, Symbolic, first_expression
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import EMBED_TOKENS, EMBEDDINGS, INPUTS_EMBEDS
 from exportkit.contract.state import Slot
@@ -24,7 +24,7 @@ from exportkit.loading.weights import Skeleton, Weight
 from exportkit.lowering import mutation
 from exportkit.lowering.assertions import Assertions
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
-from exportkit.lowering.emitter import Emitter, Value
+from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.operators import Env, constant_of, lower_operator
 from exportkit.lowering.tensors import add_weight
@@ -35,6 +35,7 @@ from exportkit.tracing.splitting import Parts
 Node = torch.fx.Node
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _ASSERTIONS = ("_assert", "sym_constrain_range")
+_READS = ("item", "_local_scalar")
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat)
 _PERMUTE = torch.ops.aten.permute.default
 _PREFIX = "model."  # of FlatDecoder's parameters
@@ -72,6 +73,8 @@ class _Translator:
         env: Env = {node: graph.inputs[name] for name, node in self.inputs.items()}
         env |= {node: self._tensor(node) for node in nodes if node.name in self.tensor_names}
         self._walk(nodes, env)
+        if graph.is_encoder:
+            self._assert_replaced(nodes, env)
         self.results = {name: env[node] for name, node in self.outputs.items()} | self.results
         first = next(iter(self.outputs))
         self.results[first] = self.assertions.gate(self.results[first], self.graph.target.is_standard)
@@ -93,6 +96,25 @@ class _Translator:
         elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= self.call_sizes:
             if not condition.free_symbols & self.offsets:
                 self.assertions.on_value(self.g.size(condition), str(condition))
+
+    def _assert_replaced(self, nodes: list[Node], env: Env) -> None:
+        """Where the tracer took a number from data to equal another, it used that other, also in its own assertion."""
+        g = self.g
+        for node in nodes:
+            traced, found = node.meta.get("val"), []
+            if isinstance(traced, torch.SymInt | torch.SymBool) and getattr(node.target, "__name__", "").startswith(
+                _READS
+            ):
+                found = [(traced, partial(g.reshape, env[node.all_input_nodes[0]], (1,)))]
+            elif isinstance(traced, torch.Tensor) and node.meta.get("unbacked_bindings"):
+                shape = partial(g.op, "Shape", env[node], dtype=INT64, shape=(1,))
+                found = [(size, partial(shape, start=axis, end=axis + 1)) for axis, size in enumerate(traced.shape)]
+            for size, actual in found:
+                if isinstance(size, Symbolic) and (taken := self.sizes.of(size)) != self.sizes.rewrite(
+                    first_expression(size)
+                ):
+                    equal = g.math("Equal", actual(), g.size(taken), dtype=INT64, result=BOOL)
+                    self.assertions.on_value(equal, f"{node.name} is {taken}")
 
     def _weight_of(self, placeholder: Node) -> Weight | None:
         """None for a node that is no weight, such as a constant that the tracer found."""
@@ -138,9 +160,9 @@ class _Translator:
             size = self.sizes.of(traced)
             if isinstance(size, sympy.Symbol) and name.startswith("sym_storage_offset"):
                 self.offsets.add(size)
-            if isinstance(size, sympy.Basic) and name.startswith(("item", "_local_scalar")):
+            if isinstance(size, sympy.Basic) and name.startswith(_READS):
                 symbol = size.lhs if isinstance(size, sympy.Eq) and size.rhs == 1 else size  # a boolean is `u0 == 1`
-                if isinstance(symbol, sympy.Symbol):
+                if isinstance(symbol, sympy.Symbol) and not (self.graph.is_encoder and symbol in self.g.symbols):
                     self.g.symbols[symbol] = partial(self.g.reshape, args[0], (1,))
             return size
         if name in _WRAPPERS:

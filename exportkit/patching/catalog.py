@@ -1,6 +1,6 @@
 """Every patch, in the order of application."""
 
-from exportkit.patching import caches, dynamo, experts, legacy, masks, recurrent, rope, scripts, sparse
+from exportkit.patching import caches, dynamo, experts, legacy, masks, recurrent, rope, scripts, sparse, vision
 
 PATCHES = (
     *caches.PATCHES,
@@ -10,6 +10,7 @@ PATCHES = (
     *experts.PATCHES,
     *recurrent.PATCHES,
     *sparse.PATCHES,
+    *vision.PATCHES,
     *scripts.PATCHES,
     *dynamo.PATCHES,
 )

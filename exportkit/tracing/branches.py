@@ -107,18 +107,18 @@ class BranchLog:
                         raise
                     holds, is_asserted = settle(question, asker)
                     if is_asserted:
-                        shape_env.guard_or_defer_runtime_assert(_as_condition(question, holds), "a branch")
+                        shape_env.guard_or_defer_runtime_assert(as_condition(question, holds), "a branch")
                     return sympy.sympify(holds)
             except Exception as error:
                 self.unanswered = error if is_own_code(asker) else self.unanswered
                 raise
             if package_of(asker) != "torch":
-                self.note(_as_condition(question, answer), asker, is_own_code(asker))
+                self.note(as_condition(question, answer), asker, is_own_code(asker))
             elif len(shape_env.guards) > guards_before:
                 frames = list(callers())
                 if not any(package_of(each) == "torch" and each.f_code.co_name in ABOUT_STRIDES for each in frames):
                     model = next((each for each in frames if package_of(each) not in ("torch", "exportkit")), asker)
-                    self.note(_as_condition(question, answer), model, in_own_code=False)
+                    self.note(as_condition(question, answer), model, in_own_code=False)
             return answer
 
         shape_env.evaluate_expr = noted
@@ -129,7 +129,7 @@ class BranchLog:
         return [each for each in dict.fromkeys(named) if each.condition.free_symbols <= symbols]
 
 
-def _as_condition(question: sympy.Basic, answer: sympy.Basic) -> Condition:
+def as_condition(question: sympy.Basic, answer: sympy.Basic) -> Condition:
     if isinstance(question, sympy.Expr):
         return sympy.Eq(question, answer)
     return question if answer else sympy.Not(question)

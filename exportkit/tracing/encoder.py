@@ -1,13 +1,12 @@
 """Run torch.export on a graph without a state: an encoder, a classifier or an embedder.
 
 As for a decoder, each branch on a size is proved for all sizes from 2 on, or the graph asserts it. Encoders also read
-numbers from tensors, such as a picture's grid. Those become symbols. Where the code then branches on one, a second
-trace runs the example beside the symbols, takes the example's side, and has the graph assert it.
+numbers from tensors, such as a picture's grid. Those become symbols. Where the code then branches on one, the trace
+takes the side of all the examples, and the graph asserts it.
 """
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -16,7 +15,6 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from exportkit.compat.tracer import following_real_values
 from exportkit.contract.port import Port
 from exportkit.contract.signature import Signature
 from exportkit.contract.spec import DecoderSpec
@@ -25,6 +23,7 @@ from exportkit.patching.scan import as_one_operator
 from exportkit.tasks.flat import named_axes, tie_named_axes
 from exportkit.tasks.part import Encoder, Tensor, Tensors
 from exportkit.tracing.branches import Branch, BranchLog, unproved
+from exportkit.tracing.examples import Examples
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.program import Trace, export_program
 from exportkit.tracing.sizes import symbol
@@ -35,12 +34,15 @@ def _sizes(ports: tuple[Port, ...], example: Tensors) -> dict[str, int]:
     return {name: example[port.name].shape[axis] for port in ports for axis, name in named_axes(port).items()}
 
 
+def _as_inputs(ports: tuple[Port, ...], example: Tensors) -> tuple[Tensor, ...]:
+    return tuple(example[port.name].to(getattr(torch, port.dtype)).contiguous() for port in ports)
+
+
 def _example(encoder: Encoder) -> tuple[Tensor, ...]:
     """The smallest one without a size of 1, which the tracer would fix."""
     ports = encoder.spec.inputs
     usable = [each for each in encoder.examples if 1 not in _sizes(ports, each).values()] or encoder.examples
-    chosen = min(usable, key=lambda each: sum(tensor.numel() for tensor in each.values()))
-    return tuple(chosen[port.name].to(getattr(torch, port.dtype)).contiguous() for port in ports)
+    return _as_inputs(ports, min(usable, key=lambda each: sum(tensor.numel() for tensor in each.values())))
 
 
 def _never_settled(*_: object) -> tuple[bool, bool]:
@@ -49,12 +51,13 @@ def _never_settled(*_: object) -> tuple[bool, bool]:
 
 def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
     module, ports, log = encoder.module, encoder.spec.inputs, BranchLog()
-    forward = module.forward
+    forward, examples = module.forward, [_as_inputs(ports, each) for each in encoder.examples]
 
     def observed(*inputs: Tensor) -> tuple[Tensor, ...]:
         symbols: list[Any] = [size for each in inputs for size in each.shape if isinstance(size, torch.SymInt)]
         if symbols:
             refuse_fixed_sizes(symbols)
+            Examples(inputs, examples).answer_for(symbols[0].node.shape_env)
             log.listen(symbols[0].node.shape_env, _never_settled)
         tie_named_axes(dict(zip(ports, inputs, strict=True)))
         try:
@@ -90,14 +93,7 @@ def _require_taken(encoder: Encoder, branch: Branch) -> None:
 def trace_encoder(encoder: Encoder, spec: DecoderSpec) -> Trace:
     """`spec` is that of the decoder after it, or one without states."""
     spec = replace(spec, slots=(), guards=(), extra_inputs=(), encoder=encoder.spec)
-    for following in (nullcontext, following_real_values):
-        try:
-            with following():
-                trace = _traced(encoder, spec)
-            break
-        except ExportError as error:
-            if following is following_real_values or not isinstance(error.__cause__, GuardOnDataDependentSymNode):
-                raise
+    trace = _traced(encoder, spec)
     for branch in trace.asserted:
         _require_taken(encoder, branch)
     return trace

@@ -86,6 +86,22 @@ def _index_add(g: Emitter, out: Result, x: Value, axis: int, index: Value, sourc
     return _scatter(g, out, x, axis, places, source if alpha == 1 else g.math("Mul", source, alpha), "add")
 
 
+@translates("repeat_interleave.self_Tensor")
+def _repeat_by_counts(g: Emitter, out: Result, x: Value, counts: Value, axis: int | None, *_: object) -> Value | None:
+    x, axis = (g.flatten(x, 0), 0) if axis is None else (x, axis % len(dims(x)))
+    length = dims(x)[axis]
+    counts = g.expand(g.flatten(g.cast(counts, INT64), 0), (length,))
+    ends = g.op("CumSum", counts, g.const(0), shape=(length,))
+    total = g.op("ReduceSum", counts, keepdims=0, shape=())
+    steps = g.op("Range", g.const(0), total, g.const(1), shape=(out.dims[axis],))
+    if length == 1:
+        return g.op("Gather", x, g.math("Mul", steps, 0), axis=axis)
+    passed = g.math(
+        "GreaterOrEqual", g.op("Unsqueeze", steps, g.const([1]), shape=(out.dims[axis], 1)), ends, result=BOOL
+    )
+    return g.op("Gather", x, g.op("ReduceSum", g.cast(passed, INT64), g.const([1]), keepdims=0), axis=axis)
+
+
 @translates("one_hot")
 def _one_hot(g: Emitter, out: Result, x: Value, classes: Size) -> Value | None:
     return None if classes == -1 else g.math("Equal", g.reshape(x, (*dims(x), 1)), g.arange(classes), result=BOOL)

@@ -82,7 +82,7 @@ def _any(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Va
     return truths if axes == [] else g.cast(_sum(g, out._replace(dtype=INT64), truths, axes), BOOL)
 
 
-@translates("all")
+@translates("all", "_is_all_true")
 def _all(g: Emitter, out: Result, x: Value, axes: Axes = None, *_: object) -> Value:
     return g.math("Not", _any(g, out, g.math("Not", x, dtype=BOOL), axes))
 
