@@ -15,6 +15,11 @@ import sys
 from optimum.exporters.onnx import main_export
 main_export(sys.argv[1], sys.argv[2], task="text-generation-with-past")
 """
+_OPTIMUM_WHOLE = """
+import sys
+from optimum.exporters.onnx import main_export
+main_export(sys.argv[1], sys.argv[2], task=f"{sys.argv[3]}-with-past", do_validation=False)
+"""
 _EXPORTERS = """
 import sys, torch, transformers
 from transformers.exporters import OnnxConfig, OnnxExporter
@@ -66,6 +71,8 @@ def command(tool, source, out):
         "builder-int4-mixed": builder_command(source, out, "int4", "algo_config=k_quant_mixed"),
         "mobius": [*mobius, out],
         "optimum": [sys.executable, "-c", _OPTIMUM, source, out],
+        "optimum-speech": [sys.executable, "-c", _OPTIMUM_WHOLE, source, out, "automatic-speech-recognition"],
+        "optimum-seq2seq": [sys.executable, "-c", _OPTIMUM_WHOLE, source, out, "text2text-generation"],
         "exporters": [sys.executable, "-c", _EXPORTERS, source, out],
     }[tool]
 
@@ -75,7 +82,7 @@ def exported(tool, source=None, folder=CACHE / "peers"):
     out, partial = folder / tool, folder / f"{tool}.partial"
     if not out.exists():
         shutil.rmtree(partial, ignore_errors=True)
-        environment = optimum_environment() if tool == "optimum" else None
+        environment = optimum_environment() if tool.startswith("optimum") else None
         arguments = command(tool, source or checkpoint(), partial)
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
         if done.returncode:
