@@ -72,11 +72,12 @@ def data_file(options: GraphOptions, number: int, component: Component = DECODER
 
 def decoder_signature(spec: DecoderSpec, options: GraphOptions) -> Signature:
     by_token = (BATCH, SEQUENCE, spec.embedding_size)
-    inputs = [
-        Port(INPUTS_EMBEDS, "float32", by_token) if options.inputs_embeds else _IDS,
+    places = [
         Port(ATTENTION_MASK, "int64", (BATCH, TOTAL)),
         Port(POSITION_IDS, "int64", (spec.position_axes, BATCH, SEQUENCE) if spec.position_axes else (BATCH, SEQUENCE)),
     ]
+    inputs = [Port(INPUTS_EMBEDS, "float32", by_token) if options.inputs_embeds else _IDS]
+    inputs += [] if spec.counts_tokens else places
     outputs = [Port(LOGITS, "float32", (BATCH, 1 if options.logits == "last" else SEQUENCE, spec.vocab_size))]
     for slot in spec.slots:
         inputs.append(Port(slot.past, slot.dtype, slot.layout.sized(BATCH, PAST), slot))

@@ -60,6 +60,7 @@ class DecoderSpec:
     encoder: EncoderSpec | None = None
     extra_inputs: tuple[Port, ...] = ()  # after the states: the encoder's result, or more about each new token
     position_axes: int = 0  # a token's positions, where it has several, as its frame, row and column in a picture
+    counts_tokens: bool = False  # the graph takes no mask and no positions: each token is real, and follows the past
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""

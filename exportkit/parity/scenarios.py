@@ -96,6 +96,8 @@ def _refusal(spec: DecoderSpec, feeds: Sequence[Feed]) -> str:
         (batch, total), new = feed.mask.shape, feed.tokens.shape[1]
         if spec.limit and total > spec.limit:
             return f"the model holds only {spec.limit} tokens"
+        if spec.counts_tokens and not feed.mask.all():
+            return "this decoder takes no mask, and `load` refuses padding in its prompt"
         if reason := spec.refusal(batch, new, total):
             return f"the graph does not take its sizes. {reason}"
     return ""

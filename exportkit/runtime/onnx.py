@@ -11,7 +11,8 @@ from onnxruntime import InferenceSession
 
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.report import CPU
-from exportkit.contract.signature import INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, POSITION_IDS
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, POSITION_IDS
+from exportkit.errors import InputError
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.held import DeviceState
 from exportkit.runtime.packed import run_packed
@@ -27,6 +28,15 @@ def _row(name: str, array: np.ndarray, row: int) -> np.ndarray:
     return np.ascontiguousarray(array[..., row : row + 1, :]) if name == POSITION_IDS else array[row : row + 1]
 
 
+def _require_counted(mask: Tensor, positions: Tensor) -> None:
+    total = mask.shape[1]
+    if not (mask.all() and positions.eq(torch.arange(total - positions.shape[1], total)).all()):
+        raise InputError(
+            "This decoder counts its own tokens, as transformers.js needs, so it takes no padding in its prompt and no "
+            "other positions. Pass rows of one length, or export with another --target."
+        )
+
+
 class OnnxRunner:
     def __init__(self, session: InferenceSession, manifest: Manifest, embedder: InferenceSession | None) -> None:
         self.session, self.embedder, self.spec = session, embedder, manifest.spec
@@ -40,6 +50,8 @@ class OnnxRunner:
 
     def token_arrays(self, feed: Feed) -> dict[str, np.ndarray]:
         inputs = token_inputs(feed, self.lookup) | (extra_inputs(feed, self.spec) if self.spec.encoder else {})
+        if self.spec.counts_tokens:
+            _require_counted(inputs.pop(ATTENTION_MASK), inputs.pop(POSITION_IDS))
         return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
     def needs_rows_apart(self, feed: Feed) -> bool:

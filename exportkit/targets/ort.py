@@ -10,6 +10,7 @@ ORT = Target(
             Kernel.ROTARY,
             Kernel.ATTENTION,
             Kernel.QUERY_SEQLENS,
+            Kernel.FULL_ATTENTION,
             Kernel.LINEAR_ATTENTION,
             Kernel.BLOCK_PRODUCT,
         }

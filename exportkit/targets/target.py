@@ -20,6 +20,7 @@ class Kernel(enum.Enum):
     ROTARY = ("RotaryEmbedding",)
     ATTENTION = ("GroupQueryAttention",)  # with its attention_bias, unless the target captures graphs
     QUERY_SEQLENS = ()  # the input of that kernel which admits several new tokens onto a past at a batch above 1
+    FULL_ATTENTION = ("MultiHeadAttention",)  # without a growing cache
     LINEAR_ATTENTION = ("LinearAttention",)
     BLOCK_PRODUCT = ("MatMulNBits",)  # which --quantize needs
 

@@ -16,7 +16,7 @@ def keep_inputs_in_use(graph: Graph) -> None:
     read = {value.name for node in ancestors(map(graph.output, outputs)) for value in reads(node)}
     if graph.is_encoder:
         inputs = tuple(port for port in spec.encoder.inputs if port.name in read)
-        ignored = tuple(port.name for port in spec.encoder.inputs if port.name not in read)
+        ignored = (*spec.encoder.ignored, *(port.name for port in spec.encoder.inputs if port.name not in read))
         graph.spec = replace(spec, encoder=replace(spec.encoder, inputs=inputs, ignored=ignored))
         return
     # Beside its embeddings, a decoder may read the ids: for tables in its layers, or to find the placeholders.

@@ -47,7 +47,8 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
 def _describe(graph: Graph) -> None:
     """Record what a user of the graph needs to know about it."""
     facts, spec = graph.facts, graph.spec
-    facts.shares_buffer = bool(spec.growing) and all(
+    is_appended_to = bool(spec.growing) and not spec.counts_tokens  # a longer buffer would count as a longer past
+    facts.shares_buffer = is_appended_to and all(
         [user.op_type for user in graph.inputs[slot.past].consumers() if user.op_type != "Shape"] == [gqa.OP_TYPE]
         and not graph.output(slot.present).uses()
         for slot in spec.growing
@@ -126,7 +127,7 @@ def _write_weights(models: Iterable[ir.Model], folder: Path, options: GraphOptio
 def _models(graph: Graph) -> dict[Component, ir.Model]:
     keep_inputs_in_use(graph)
     _describe(graph)
-    if graph.options.variant and not graph.spec.read_only:
+    if graph.options.variant and not graph.options.has_parts:
         _rename_states(graph)
     outputs = _public_outputs(graph)
     return {

@@ -16,6 +16,7 @@ from exportkit.contract.manifest import TRANSFORMERS_CONFIG
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import CONVOLUTION, Slot
+from exportkit.writing import transformers_js_parts as parts
 
 # The types for which it feeds keys and values to every layer, by the field in which it looks for their count.
 _KNOWN_TYPES = {
@@ -51,7 +52,11 @@ def with_aliases(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
     return tuple(named)
 
 
-def why_it_cannot_run(spec: DecoderSpec, options: GraphOptions) -> str | None:
+def why_it_cannot_run(config: dict[str, Any], spec: DecoderSpec, options: GraphOptions) -> str | None:
+    if options.has_parts:
+        return parts.why_it_cannot_run(config, spec)
+    if not options.generates:
+        return None
     if options.inputs_embeds:
         return "it feeds token ids. Export without --inputs-embeds"
     if not _has_keys(spec.slots):
@@ -63,6 +68,10 @@ def why_it_cannot_run(spec: DecoderSpec, options: GraphOptions) -> str | None:
 
 def stand_in(config: dict[str, Any], spec: DecoderSpec) -> dict[str, Any] | None:
     """A config under which it feeds these states, if the model's own is none."""
+    if spec.encoder:
+        changes = parts.changes(config, spec) if spec.encoder.feeds else {}
+        kept = {key: value for key, value in config.items() if "model_type" not in changes or key != "architectures"}
+        return kept | changes | {"configuration_files": [TRANSFORMERS_CONFIG]} if changes else None
     count = 1 + max(int(slot.alias.split(".")[1]) if slot.alias else slot.layer for slot in spec.slots)
     field = _LAYER_FIELD.get(config.get("model_type", ""))
     is_multimodal = str(config.get("architectures")).count("ForConditionalGeneration")  # it would look for other files

@@ -14,7 +14,7 @@ from exportkit.contract.spec import SLIDING_WINDOW
 from exportkit.lowering.elements import ORDINARY, Elements
 from exportkit.lowering.emitter import Value, dims
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.passes.attention_pattern import HIDDEN
+from exportkit.lowering.passes.attention_scores import HIDDEN
 from exportkit.lowering.rules import Refusal
 from exportkit.tracing.sizes import B, S
 from exportkit.tracing.solver import Term

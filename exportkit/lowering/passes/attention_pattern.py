@@ -10,14 +10,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 import sympy
 
 from exportkit.lowering.emitter import (
-    FLOAT,
     RESHAPES,
     Dims,
     Emitter,
@@ -31,61 +28,16 @@ from exportkit.lowering.emitter import (
 )
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Attention
+from exportkit.lowering.passes.attention_scores import Bias, Scores, scores_of
 from exportkit.lowering.patterns import last_axis_slice, only_user, pairs
 from exportkit.lowering.rules import Refusal, Rule, require
 from exportkit.tracing.sizes import B, S, T
-
-LOWEST = float(np.finfo(np.float32).min)
-HIDDEN = -1e4  # a bias at or below this hides a key
-
-
-class _Regrouping(NamedTuple):
-    """Some models merge the batch and the heads for the product, and part them again after it."""
-
-    before: Dims
-    after: Dims
-
-
-@dataclass(frozen=True)
-class _Bias:
-    """Something that the code adds to the scores, and what it does to the sum afterwards."""
-
-    source: Value
-    shown_where: bool | None = None  # if `source` is a condition: its value for the keys that stay visible
-    later: tuple[float | _Regrouping, ...] = ()  # a number is a factor
-
-    def then(self, step: float | _Regrouping) -> _Bias:
-        return replace(self, later=(*self.later, step))
-
-    @property
-    def shape(self) -> Dims:
-        regrouped = [step.after for step in self.later if isinstance(step, _Regrouping)]
-        return regrouped[-1] if regrouped else dims(self.source)
-
-
-@dataclass(frozen=True)
-class _Scores:
-    """softcap * tanh(query . key * scale / softcap) + the sum of the biases"""
-
-    query: Value
-    transposed_key: Value
-    scale: float = 1.0
-    softcap: float | None = None
-    biases: tuple[_Bias, ...] = ()
-
-    def plus(self, bias: _Bias) -> _Scores:
-        return replace(self, biases=(*self.biases, bias))
-
-    def times(self, factor: float) -> _Scores:
-        softcap = self.softcap and self.softcap * factor
-        biases = tuple(bias.then(factor) for bias in self.biases)
-        return replace(self, scale=self.scale * factor, softcap=softcap, biases=biases)
 
 
 @dataclass(frozen=True)
 class _Match:
     softmax: ir.Node
-    scores: _Scores
+    scores: Scores
     key: Value | None  # None if the graph has it only transposed
     value: Value
     sink: Value | None  # [1, heads, 1, 1]
@@ -94,47 +46,6 @@ class _Match:
     @property
     def heads(self) -> sympy.Expr:
         return sympy.cancel(math.prod(dims(self.scores.query)[:-2]) / B)
-
-
-def _masked_scores(where: ir.Node) -> _Scores | None:
-    """where(shown, scores, lowest), or where(hidden, lowest, scores)"""
-    condition, if_true, if_false = operands(where)
-    for shown_where, kept, fill in ((True, if_true, if_false), (False, if_false, if_true)):
-        if has_dims(condition) and (scalar(fill) or 0) <= HIDDEN and (inner := _scores(kept)):
-            return inner.plus(_Bias(condition, shown_where))
-    return None
-
-
-def _arithmetic_on_scores(value: Value) -> _Scores | None:
-    for scores, bias in pairs(value, "Add"):
-        if inner := _scores(scores):
-            return inner.plus(_Bias(bias))
-    for scores, factor in pairs(value, "Mul"):
-        if (number := scalar(factor) or 0) > 0 and (inner := _scores(scores)):
-            return inner.times(number)
-    for scores, divisor in pairs(value, "Div"):
-        if (number := scalar(divisor) or 0) > 0 and (inner := _scores(scores)):
-            return inner.times(1 / number)
-    for scores, floor in pairs(value, "Max"):
-        if (scalar(floor) or 0) <= LOWEST and (inner := _scores(scores)):
-            return inner
-    return None
-
-
-def _scores(value: Value) -> _Scores | None:
-    if not has_dims(value) or dims(value)[-2:] != (S, T):
-        return None
-    if product := made_by(value, "MatMul"):
-        query, transposed_key = operands(product)
-        return _Scores(query, transposed_key)
-    if (node := made_by(value, *RESHAPES)) and (inner := _scores(node.inputs[0])):
-        regrouping = _Regrouping(dims(node.inputs[0]), dims(value))
-        return replace(inner, biases=tuple(bias.then(regrouping) for bias in inner.biases))
-    if (node := made_by(value, "Tanh")) and (inner := _scores(node.inputs[0])):
-        return None if inner.biases or inner.softcap else replace(inner, softcap=1.0)
-    if node := made_by(value, "Where"):
-        return _masked_scores(node)
-    return _arithmetic_on_scores(value)
 
 
 def _without_sink(logits: Value) -> tuple[Value, Value | None]:
@@ -166,7 +77,7 @@ def _ungrouped(value: Value) -> Value:
     return value
 
 
-def _key(scores: _Scores) -> tuple[Value | None, _Scores]:
+def _key(scores: Scores) -> tuple[Value | None, Scores]:
     """The keys before their transpose, and the scores with any factor on the keys taken into their scale."""
     node, rank = made_by(scores.transposed_key, "Transpose"), len(dims(scores.transposed_key))
     if node is None or list(node.attributes["perm"].value) != [*range(rank - 2), rank - 1, rank - 2]:
@@ -201,7 +112,7 @@ def _pattern(softmax: ir.Node) -> Iterator[_Match]:
     product = made_by(output, "MatMul")
     if output is None or product.inputs[0] is not weights or dims(weights)[-2:] != (S, T):
         raise Refusal("its attention weights do more than multiply the values")
-    scores = _scores(logits)
+    scores = scores_of(logits, (S, T))
     if scores is None:
         raise Refusal("its scores are no scaled product of queries and keys plus a bias")
     key, scores = _key(scores)
@@ -226,16 +137,9 @@ def _check(graph: Graph, match: _Match) -> None:
     )
 
 
-def _emit_bias(g: Emitter, bias: _Bias, heads: int) -> Value:
+def _emit_bias(g: Emitter, bias: Bias, heads: int) -> Value:
     """With four axes."""
-    value = bias.source
-    if bias.shown_where is not None:
-        value = g.where(value, 0, LOWEST, FLOAT) if bias.shown_where else g.where(value, LOWEST, 0, FLOAT)
-    for step in bias.later:
-        if isinstance(step, _Regrouping):
-            value = g.reshape(g.expand(value, step.before), step.after)
-        else:
-            value = g.math("Mul", value, step)
+    value = bias.emit(g)
     shape = dims(value)
     if len(shape) == 3 and shape[0] == B * heads:
         return g.reshape(value, (B, heads, *shape[1:]))

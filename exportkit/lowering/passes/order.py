@@ -16,8 +16,10 @@ from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
 from exportkit.lowering.passes.cross_state import compute_cross_state_once
 from exportkit.lowering.passes.experts import loop_over_experts
+from exportkit.lowering.passes.full_attention import fuse_full_attention
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
+from exportkit.lowering.passes.own_tokens import count_own_tokens
 from exportkit.lowering.passes.packed_attention import fuse_packed_attention
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
@@ -52,6 +54,7 @@ STRUCTURE = (
     Step(fuse_packed_attention, Kernel.ATTENTION, captured=True),
     Step(assert_without_copies, captured=True),
     Step(spell_out_attention),
+    Step(fuse_full_attention, Kernel.FULL_ATTENTION),
     Step(equate_sizes_as_floats),
     Step(cancel_layouts, Kernel.ATTENTION),
     Step(fuse_residuals, Kernel.RMS_NORM),
@@ -67,7 +70,8 @@ def structure_passes(target: Target) -> list[Pass]:
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
     stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights]
-    return [*stored, compute_cross_state_once, avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
+    for_devices: list[Pass] = [avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
+    return [*stored, compute_cross_state_once, *for_devices, count_own_tokens]
 
 
 def _name(each: Pass) -> str:
