@@ -29,4 +29,5 @@ def write_configs(source: Source, options: GraphOptions, folder: Path) -> None:
     if options.format == "onnx":
         config["transformers.js_config"] = {"use_external_data_format": True, "dtype": "fp32"}
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", json.loads(source.generation_config.to_json_string()))
+    if options.generates:
+        write_json(folder / "generation_config.json", json.loads(source.generation_config.to_json_string()))

@@ -23,6 +23,7 @@ from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_atte
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.experts import loop_over_experts
+from exportkit.lowering.passes.full_attention import fuse_full_attention
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
 from exportkit.lowering.passes.packing import pack_projections
@@ -503,12 +504,71 @@ def test_bar_webgpu(target, barred):
     assert counts(graph)["If"] == barred
 
 
+def full_attention(s, masked=lambda s, scores: scores, *, merged=False, by_head=False, axis=-1, is_encoder=True):
+    """Among the new tokens alone."""
+    g, s.graph.is_encoder = s.g, is_encoder
+    rows = (B * HEADS,) if merged else (B, HEADS)
+    query, key, value = (g.reshape(s.heads(each), (*rows, S, SIZE)) for each in (s.x, s.Sin(s.x), s.Cos(s.x)))
+    scores = s.Mul(g.op("MatMul", query, g.swap(key, -1, -2), shape=(*rows, S, S)), 0.4)
+    weights = g.math("Softmax", masked(s, scores), axis=axis % (len(rows) + 2))
+    mixed = g.op("MatMul", weights, s.Neg(value) if by_head else value, shape=(*rows, S, SIZE))
+    return g.swap(g.reshape(mixed, (B, HEADS, S, SIZE)), 1, 2)
+
+
+def is_odd(s, shape):
+    """Of each token. Some rows have no such token, and there no query sees a key."""
+    return s.g.reshape(s.Equal(s.g.remainder(s.ids, 2), 1), shape)
+
+
+def hiding(s, scores, fill=LOWEST):
+    return s.Add(scores, s.g.where(is_odd(s, (B, 1, 1, S)), 0, fill, FLOAT))
+
+
+def filling(s, scores):
+    return s.g.where(is_odd(s, (B, 1, S, 1)), scores, -1e9, FLOAT)
+
+
+def by_distance(s, scores):
+    distance = s.g.cast(s.Sub(s.g.arange(S), s.g.reshape(s.g.arange(S), (S, 1))), FLOAT)
+    return s.Add(scores, s.Mul(s.Sin(distance), s.normal(HEADS, 1, 1)))
+
+
+def regrouped(s, scores):
+    return s.g.reshape(hiding(s, s.g.reshape(scores, (B, HEADS, S, S))), dims(scores))
+
+
+ANOTHER_RESULT = ["a query that sees no key would get another result"]
+FULL_ATTENTION = {
+    "no mask": (full_attention, FUSED),
+    "values that lie by head": (lambda s: full_attention(s, by_head=True), FUSED),
+    "padding": (lambda s: full_attention(s, hiding), FUSED),
+    "padding, with values by head": (lambda s: full_attention(s, hiding, by_head=True), FUSED),
+    "a bias by position": (lambda s: full_attention(s, by_distance), FUSED),
+    "a bias and padding": (lambda s: full_attention(s, lambda s, x: hiding(s, by_distance(s, x))), FUSED),
+    "a fill": (lambda s: full_attention(s, filling), FUSED),
+    "a fill over padding": (lambda s: full_attention(s, lambda s, x: filling(s, hiding(s, x))), FUSED),
+    "heads among the rows": (lambda s: full_attention(s, regrouped, merged=True), FUSED),
+    "padding over a fill": (lambda s: full_attention(s, lambda s, x: hiding(s, filling(s, x))), ANOTHER_RESULT),
+    "a floor": (lambda s: full_attention(s, lambda s, x: s.Max(hiding(s, x), LOWEST)), ANOTHER_RESULT),
+    "a softcap": (lambda s: full_attention(s, lambda s, x: s.Tanh(x)), ["the kernel has no softcap"]),
+    "over the queries": (lambda s: full_attention(s, axis=-2), NO_MATCH),
+    "in a decoder": (lambda s: full_attention(s, is_encoder=False), NO_MATCH),
+}
+
+
+@pytest.mark.parametrize("case", FULL_ATTENTION)
+def test_fuse_full_attention(case):
+    draw, expected = FULL_ATTENTION[case]
+    graph = rewritten(draw, fuse_full_attention, sizes=[(12, 1, 2), (12, 2, 2), (2, 300, 0)])
+    assert outcome(graph, "MultiHeadAttention") == expected
+
+
 def test_every_pass_is_tried_here():
     passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
     untried = [each for each in passes if not any(each is tried for tried in globals().values())]
-    # These need a whole model, so tests/custom and tests/targets/test_cuda.py try them.
+    # These need a whole model, so tests/custom, test_cuda.py and test_encoder_decoders.py try them.
     for_cuda = [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
-    assert untried == [order.keep_cache_order, *for_cuda]
+    assert set(untried) == {order.keep_cache_order, *for_cuda, order.compute_cross_state_once, order.count_own_tokens}
 
 
 def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():
