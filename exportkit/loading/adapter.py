@@ -18,22 +18,25 @@ from exportkit.loading.hub import Location, cached_snapshots
 from exportkit.loading.merging import refuse_acting_wrapper
 from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.tokenizer import TokenizerSource
+from exportkit.loading.unused import names_other_task
 from exportkit.loading.vocabulary import resize, tables, token_count
 from exportkit.system.files import plain_json, read_json
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_CLASSIFIES, _OTHER_TASKS = "SEQ_CLS", ("TOKEN_CLS", "QUESTION_ANS")
 _PREFIX = "base_model.model."
 # What peft saves under a table's name: the whole table, and LoRA's factors with their axis of tokens.
 _WHOLE = ("weight", "base_layer.weight", "modules_to_save.weight", "token_adapter.base_layer.weight")
 _TOKEN_AXES = dict.fromkeys(_WHOLE, 0) | {"lora_B.weight": 0, "lora_embedding_A": 1}
 
 
-def refuse_adapter_task(name: str, task: object) -> None:
-    if task in _OTHER_TASKS:
+def refuse_adapter_task(name: str, task: object, generates: bool = False) -> None:
+    """`generates` says that the export is to be a language model."""
+    if task in _OTHER_TASKS or (generates and task == _CLASSIFIES):
+        way_out = "Drop --task" if task == _CLASSIFIES else "Pass a CAUSAL_LM or a SEQ_CLS adapter"
         raise InputError(
             f"{name} is a {getattr(task, 'value', task)} adapter, and exporting it as a language model would drop its "
-            "trained head. exportkit takes causal language models only. Pass a CAUSAL_LM adapter."
+            f"trained head. {way_out}."
         )
 
 
@@ -53,7 +56,9 @@ class Adapter:
             raise InputError(f"{self.name} lacks {ADAPTER_CONFIG} or its weights. Pass a folder that peft saved.")
         self._weights = weights
         self._settings: dict[str, Any] = read_json(checkpoint.folder / ADAPTER_CONFIG)
-        refuse_adapter_task(self.name, self._settings.get("task_type"))
+        self.task_type: object = self._settings.get("task_type")
+        self.classifies = self.task_type == _CLASSIFIES
+        refuse_adapter_task(self.name, self.task_type)
         if str(self._settings.get("init_lora_weights")).startswith("pissa_niter"):
             raise InputError(
                 f"{self.name} changes its base by a randomized SVD, so peft loads another model each time. Pass the "
@@ -108,6 +113,37 @@ class Adapter:
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         read = stored_tensors if self._weights.suffix == ".safetensors" else pickled_headers
         return {key.removeprefix(_PREFIX): header.shape for key, header in read([self._weights]).items()}
+
+    def holds(self, name: str) -> bool:
+        """Whether it stores this tensor of the model whole, as it does a trained head."""
+        return name in self._shapes
+
+    def lies_under(self, prefix: str) -> bool:
+        """Whether it was trained on a model that has its base model under this name."""
+        return any(key.startswith(f"{prefix}.") for key in self._shapes)
+
+    def fit_labels(self, outline: transformers.PreTrainedModel, config: transformers.PretrainedConfig) -> list[str]:
+        """Make `config` describe the classifier that was trained. Returns notes.
+
+        peft saves neither the labels' names nor the padding token. A config.json beside the adapter may hold them.
+        """
+        inner = f"{outline.base_model_prefix}."
+        head = [name for name, each in outline.named_parameters() if each.ndim == 2 and not name.startswith(inner)]
+        if not head or not self.holds(head[-1]):
+            return []
+        count, path = self._shapes[head[-1]][0], self.checkpoint.folder / CONFIG
+        saved = read_json(path) if path.is_file() else {}
+        names, padding, notes = saved.get("id2label"), saved.get("pad_token_id"), []
+        if isinstance(names, dict) and set(names) == set(map(str, range(count))):
+            config.id2label = {int(number): name for number, name in names.items()}
+            config.label2id = {name: number for number, name in config.id2label.items()}
+        elif count != config.num_labels or not names_other_task(config.architectures or []):
+            config.num_labels = count
+            notes.append(f"The adapter's {count} labels have no names. Set id2label in the export's {CONFIG}.")
+        if type(padding) is int and padding != getattr(config.get_text_config(), "pad_token_id", None):
+            config.get_text_config().pad_token_id = padding
+            notes.append(f"pad_token_id is {padding}, as in the {CONFIG} beside the adapter.")
+        return notes
 
     def _stored_counts(self, table: str) -> Iterator[int]:
         for suffix, axis in _TOKEN_AXES.items():

@@ -67,12 +67,13 @@ def _told_of_originals(copy: Module, model: Module) -> Iterator[None]:
 
 
 def sample_logits(model: transformers.PreTrainedModel, through: Module | None = None) -> torch.Tensor | None:
-    """None if the model raises: the probe says why. `through` is a wrapper to call in its place."""
+    """Or a base model's states. None if it raises: the probe says why. `through` is a wrapper to call in its place."""
     ids = torch.arange(3, 9)[None] % (token_count(model) or 2)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(6)[None]}
     try:
         with torch.no_grad():
-            return (model if through is None else through)(**inputs, use_cache=False)["logits"].nan_to_num(0, 0, 0)
+            output = (model if through is None else through)(**inputs, use_cache=False)
+        return output["logits" if "logits" in output else "last_hidden_state"].nan_to_num(0, 0, 0)
     except Exception:
         return None
 

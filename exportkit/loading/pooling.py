@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from exportkit.errors import InputError
+
 Tensor = torch.Tensor
 
 _LEAST = 1e-9  # stands for a count of no tokens
@@ -79,6 +81,11 @@ class Dense(torch.nn.Module):
             self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
 
     def forward(self, embedding: Tensor) -> Tensor:
+        if embedding.shape[-1] != self.linear.in_features:
+            raise InputError(
+                f"A Dense module takes {self.linear.in_features} features, and the module before it gives "
+                f"{embedding.shape[-1]}. Correct the model's sentence-transformers files."
+            )
         projected = self.activation_function(self.linear(embedding))
         return projected if self.residual is None else projected + self.residual(embedding)
 

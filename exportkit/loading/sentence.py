@@ -19,7 +19,9 @@ from exportkit.system.files import plain_bytes, read_json, require_inside
 MODULES = "modules.json"
 _MODEL_SETTINGS, _TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_WAY_OUT = f"For the hidden states alone, pass a copy of the folder without its {MODULES}, and --task."
+_WAY_OUT = (
+    f"For the hidden states alone, pass a copy of the folder without its {MODULES}, and --task feature-extraction."
+)
 
 # The old format's flags, in the order in which their results are joined.
 _FLAGS = {
@@ -148,13 +150,8 @@ class _Reader:
             raise _refusal(self.files[name], "pooling_mode", given)
         return modes, settings.get("include_prompt", True)
 
-    def dense(self, folder: str, width: int) -> Dense:
+    def dense(self, folder: str) -> Dense:
         settings = self.settings(name := f"{folder}/{CONFIG}", _DENSE, is_needed=True)
-        if settings.get("in_features") != width:
-            raise InputError(
-                f"{self.files[name]} sets in_features to {settings.get('in_features')}, and the module before it "
-                f"gives {width}. Correct it."
-            )
         activation = _activation(self.files[name], settings.get("activation_function", "torch.nn.Tanh"))
         if (path := self._checkpoint.first_of([f"{folder}/{each}" for each in _WEIGHTS])) is None:
             raise InputError(f"{self._checkpoint.name} lacks the weights of {folder}. Download it again.")
@@ -165,7 +162,7 @@ class _Reader:
             else:
                 state = torch.load(path, map_location="cpu", weights_only=True)
             with torch.device("meta"):
-                sizes = width, settings["out_features"]
+                sizes = settings["in_features"], settings["out_features"]
                 dense = Dense(sizes, settings.get("bias", True), activation, settings.get("use_residual", False))
             dense.load_state_dict(state, assign=True)
         except Exception as error:
@@ -185,18 +182,15 @@ def _notes(settings: Mapping[str, Any], include_prompt: bool) -> list[str]:
     return notes
 
 
-def read_sentence(checkpoint: Checkpoint, width: int) -> Sentence:
-    """`width` is that of the transformer's hidden states."""
+def read_sentence(checkpoint: Checkpoint) -> Sentence:
     reader = _Reader(checkpoint)
     (_, pooling), *others = reader.modules()
     settings = reader.transformer() | reader.settings(_MODEL_SETTINGS, _MODEL)
     modes, include_prompt = reader.pooling(pooling)
     layers: list[torch.nn.Module] = []
-    width *= len(modes)
     for kind, folder in others:
         if kind == "Dense":
-            layers.append(dense := reader.dense(folder, width))
-            width = dense.linear.out_features
+            layers.append(reader.dense(folder))
         elif kind == "Normalize":
             reader.settings(f"{folder}/{CONFIG}", _ON_EMBEDDING)
             layers.append(Normalize())

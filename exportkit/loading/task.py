@@ -10,7 +10,12 @@ from transformers.models.auto import modeling_auto
 from exportkit.compat.transformers import SPLITS_WHOLE_MODELS
 from exportkit.contract.options import HEAD_TASKS, TEXT_GENERATION, Task
 from exportkit.errors import InputError
-from exportkit.loading.unused import names_language_model
+from exportkit.loading.config import auto_class
+from exportkit.loading.unused import names_language_model, names_other_task
+
+CLASSIFICATION: Task = "text-classification"
+FEATURE_EXTRACTION: Task = "feature-extraction"
+_OF_PICTURES: Task = "image-text-to-text"
 
 # The Auto class of each task, and the name of transformers' table of the types that it builds.
 _BUILDERS: dict[Task, tuple[str, str]] = {
@@ -22,14 +27,15 @@ _BUILDERS: dict[Task, tuple[str, str]] = {
 }
 
 
-def _class_name(task: Task, config: transformers.PretrainedConfig) -> str | None:
+def class_name(task: Task, config: transformers.PretrainedConfig) -> str | None:
     return getattr(modeling_auto, _BUILDERS[task][1]).get(config.model_type)
 
 
 def whole_tasks(config: transformers.PretrainedConfig) -> list[Task]:
     """Those for which transformers builds this type with an encoder before its decoder."""
     has_parts = getattr(config, "is_encoder_decoder", False) or config.get_text_config() is not config
-    return [task for task in _BUILDERS if has_parts and task not in HEAD_TASKS and _class_name(task, config)]
+    has_parts = has_parts or (bool(getattr(config, "sub_configs", None)) and bool(class_name(_OF_PICTURES, config)))
+    return [task for task in _BUILDERS if has_parts and task not in HEAD_TASKS and class_name(task, config)]
 
 
 def _has_text_decoder(config: transformers.PretrainedConfig) -> bool:
@@ -41,17 +47,45 @@ def _has_text_decoder(config: transformers.PretrainedConfig) -> bool:
 def task_of(config: transformers.PretrainedConfig, classes: Sequence[str]) -> Task:
     """Where none was asked for. `classes` are the config's `architectures`. A multimodal model gives its decoder."""
     if not names_language_model(classes) and any("ForSequenceClassification" in name for name in classes):
-        return "text-classification"
+        return CLASSIFICATION
     if _has_text_decoder(config):
         return TEXT_GENERATION
     tasks = whole_tasks(config)
-    named = (task for task in tasks if _class_name(task, config) in classes)
+    named = (task for task in tasks if class_name(task, config) in classes)
     return next(named, tasks[0] if tasks else TEXT_GENERATION)
+
+
+def live_task_of(model: transformers.PreTrainedModel) -> Task:
+    """A checkpoint of a base model may have a tied language-model head. A live one has none."""
+    name = type(model).__name__
+    is_base = name == class_name(FEATURE_EXTRACTION, model.config) and not model.can_generate()
+    task = task_of(model.config, [name])
+    return FEATURE_EXTRACTION if is_base and task == TEXT_GENERATION else task
+
+
+def require_classifier(name: str, config: transformers.PretrainedConfig, classes: Sequence[str]) -> None:
+    """A class of another name may hold the same weights, and use them in its own way."""
+    own = class_name(CLASSIFICATION, config)
+    for each in classes:
+        if each != own and names_other_task([each]):
+            raise InputError(
+                f"{name} is a {each}, and the task {CLASSIFICATION} takes transformers' own {own}. For its hidden "
+                f"states, pass --task {FEATURE_EXTRACTION}."
+            )
+
+
+def without_trained_head(name: str) -> InputError:
+    return InputError(
+        f"{name} has no trained classification head, and exportkit never fills weights at random. Pass a model or an "
+        "adapter that was tuned for classification, or drop --task."
+    )
 
 
 def builder_for(name: str, config: transformers.PretrainedConfig, task: Task) -> type[transformers.AutoModel]:
     """For any task but text generation."""
-    if not (_class_name(task, config) if task in HEAD_TASKS else task in whole_tasks(config)):
+    if task in HEAD_TASKS and config.model_type in transformers.CONFIG_MAPPING:
+        auto_class(name, config, False)  # refuses what is no decoder
+    if not (class_name(task, config) if task in HEAD_TASKS else task in whole_tasks(config)):
         way_out = f"Pass --task {others[0]}" if (others := whole_tasks(config)) else "Drop --task"
         raise InputError(f"transformers has no {task} model of the type of {name} ({config.model_type}). {way_out}.")
     if task not in HEAD_TASKS and not SPLITS_WHOLE_MODELS:

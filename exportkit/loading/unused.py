@@ -7,13 +7,14 @@ layers. The reference is loaded as the graph's source is, so no check could noti
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 import transformers
 
 from exportkit.compat.torch import unsaved_buffers
 from exportkit.errors import InputError
+from exportkit.loading.computed import is_custom
 
 # Tables that older versions saved, and that the model now computes.
 OLD_BUFFERS = re.compile(
@@ -27,14 +28,23 @@ _ADAPTERS = re.compile(r"lora_|ia3_|adapter|modules_to_save")
 _TASK_HEADS = re.compile(r"(^|\.)(score|classifier|classification_head|qa_outputs)\.")
 _OTHER_TASK = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Regression|Retrieval")
 _LANGUAGE_MODEL = re.compile(r"CausalLM|LMHead|DoubleHeads|Generation")
+_LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out)\.")
+_NO_SUCH_TASK = (
+    "exportkit has no task for that head. Pass the model that this was tuned from, or --task feature-extraction for "
+    "its hidden states"
+)
+
+
+def names_other_task(classes: Iterable[str]) -> bool:
+    return any(_OTHER_TASK.search(each) and not _LANGUAGE_MODEL.search(each) for each in classes)
 
 
 def refuse_other_task(name: str, classes: Iterable[str]) -> None:
     for each in classes:
-        if _OTHER_TASK.search(each) and not _LANGUAGE_MODEL.search(each):
+        if names_other_task([each]):
+            way_out = "Drop --task" if each.endswith("ForSequenceClassification") else _NO_SUCH_TASK
             raise InputError(
-                f"{name} is a {each}, and exporting it as a language model would drop its trained head. exportkit "
-                "takes causal language models only. Pass one, such as the model that this was tuned from."
+                f"{name} is a {each}, and exporting it as a language model would drop its trained head. {way_out}."
             )
 
 
@@ -49,7 +59,23 @@ def _owner(key: str, modules: dict[str, torch.nn.Module], prefix: str) -> torch.
     return next((modules[path] for path in paths if path in modules), modules[""])
 
 
-def _meaning(key: str, owner: torch.nn.Module, model: torch.nn.Module, is_language_model: bool) -> str | None:
+def _is_base(model: transformers.PreTrainedModel) -> bool:
+    return not is_custom(type(model)) and model.base_model is model and not model.can_generate()
+
+
+def without_heads(unused: Sequence[str], stored: Collection[str], model: transformers.PreTrainedModel) -> list[str]:
+    """Whoever asks for a base model asks to drop what a checkpoint holds outside it."""
+    if not _is_base(model):
+        return list(unused)
+    prefix = f"{model.base_model_prefix}."
+    is_prefixed = any(key.startswith(prefix) for key in stored)
+    outside = {key for key in stored if (not key.startswith(prefix) if is_prefixed else _LANGUAGE_HEAD.match(key))}
+    return [key.removeprefix(prefix) for key in unused if key not in outside]
+
+
+def _meaning(
+    key: str, owner: torch.nn.Module, model: transformers.PreTrainedModel, is_language_model: bool
+) -> str | None:
     """What is lost with this tensor, and the way out. None if it may be left out."""
     leaf = key.rpartition(".")[2]
     if OLD_BUFFERS.search(key) or leaf in unsaved_buffers(owner):
@@ -64,8 +90,8 @@ def _meaning(key: str, owner: torch.nn.Module, model: torch.nn.Module, is_langua
     if in_layer:
         return "It is part of a layer, such as a bias that config.json turns off. Correct the config, or remove it."
     if _TASK_HEADS.search(key) or not is_language_model:
-        return "It is the head of another task, and exportkit takes causal language models only. Pass one."
-    if owner is not model:
+        return "It is the head of another task. Name the model's own class in the `architectures` of config.json."
+    if owner is not model or _is_base(model):
         return "It is part of the decoder, but config.json has no place for it. Correct the config, or remove it."
     return None
 

@@ -21,10 +21,11 @@ from exportkit.contract.signature import (
     SENTENCE_EMBEDDING,
 )
 from exportkit.contract.spec import DecoderSpec, EncoderSpec
-from exportkit.errors import ExportError
+from exportkit.errors import ExportError, InputError
 from exportkit.loading.live import eager_copy
 from exportkit.loading.pooling import SentenceHead
 from exportkit.loading.source import Source
+from exportkit.loading.task import CLASSIFICATION, class_name
 from exportkit.loading.weights import Skeleton
 from exportkit.patching.engine import unpatched
 from exportkit.tasks.part import Encoder, EncoderPart, Tensor, Tensors
@@ -112,6 +113,16 @@ def _described(part: HeadPart) -> DecoderSpec:
     return replace(stateless_spec(part.whole), encoder=replace(spec, outputs=tuple(outputs), output_class=output_class))
 
 
+def _base_of(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
+    """Some models hold theirs under another name than they state."""
+    if model.base_model is not model or not model.can_generate():
+        return model.base_model
+    inner = [each for each in model.children() if isinstance(each, transformers.PreTrainedModel)]
+    if len(inner) != 1:
+        raise InputError(f"{type(model).__name__} does not say which part is its base model. Pass that part itself.")
+    return inner[0]
+
+
 class HeadSource(Source):
     """Gives each model that the source gives as a `HeadPart`."""
 
@@ -119,16 +130,20 @@ class HeadSource(Source):
         vars(self).update(vars(source))
         self._source = source
         self.config = copy.deepcopy(source.config)
-        self.config.architectures = [source.model_class.__name__]
-        self._classifies = self.task == "text-classification"
+        self.config.architectures = [class_name(self.task, self.config) or source.model_class.__name__]
+        self._classifies = self.task == CLASSIFICATION
         if self._classifies and getattr(self.config.get_text_config(), "pad_token_id", None) is None:
             self.notes.append(
                 "The config has no pad_token_id, so the graph takes one row at a time, as the model does. For "
-                "batches, set it to the tokenizer's in the model's config, and export again."
+                "batches, set it in the model's config.json, or in a copy of that beside its adapter, and export again."
             )
 
     def _part(self, model: transformers.PreTrainedModel) -> HeadPart:
-        return HeadPart(model, self._classifies, self.sentence.head if self.sentence else None)
+        return HeadPart(
+            model if self._classifies else _base_of(model),
+            self._classifies,
+            self.sentence.head if self.sentence else None,
+        )
 
     def eager(self) -> transformers.PreTrainedModel:
         return self._part(self._source.eager())

@@ -15,7 +15,7 @@ from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
 from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
 from exportkit.contract.state import CROSS_KEY, CROSS_VALUE, RECURRENT, Slot, groups_in, role_of, state_key
-from exportkit.errors import ExportError, brief
+from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.computed import is_custom
 from exportkit.loading.custom import why_it_fails
 from exportkit.loading.tables import forgetting, own_modules, without_growing_tables
@@ -309,7 +309,7 @@ def probing(model: transformers.PreTrainedModel) -> Iterator[None]:
     """Meanwhile an error says whose it is."""
     try:
         yield
-    except ExportError:
+    except ExportkitError:
         raise
     except Exception as error:
         if not is_models_own(error):

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import exportkit
 from exportkit import InputError
-from exportkit.loading.source import CheckpointSource, open_source
+from exportkit.loading.checkpoint_source import CheckpointSource
+from exportkit.loading.source import open_source
 from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.system import resources
 from models.tiny import randomize, save_custom_decoder, tiny_config, tiny_model

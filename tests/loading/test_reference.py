@@ -115,7 +115,7 @@ def test_a_model_for_another_task_is_refused(task, tied, tmp_path, out):
     )
     for source in (model, folder := saved(model, tmp_path / "source")):
         with pytest.raises(InputError, match=f"is a LlamaFor{task}, .* drop its trained head"):
-            exportkit.export(source, out)
+            exportkit.export(source, out, task="text-generation" if task == "SequenceClassification" else None)
     for classes in (None, ["LlamaForCausalLM"]):
         edit_json(folder / "config.json", architectures=classes)
         with pytest.raises(InputError, match=r"head of another task|missing weights"):
@@ -130,8 +130,8 @@ def test_a_head_of_any_name_on_what_is_no_language_model(tmp_path, out):
     with pytest.raises(InputError, match=r"rating\.weight, .* head of another task"):
         exportkit.export(folder, out)
     (folder / "modules.json").write_text("[]")
-    with pytest.raises(InputError, match="sentence-transformers"):
-        exportkit.export(folder, out)
+    with pytest.raises(InputError, match="sentence-transformers model, and exporting it as a language model"):
+        exportkit.export(folder, out, task="text-generation")
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_an_adapter_for_another_task_is_refused(tmp_path, out):
     adapted.save_pretrained(adapter := tmp_path / "adapter")
     for source, given in ((adapted, None), (base, adapter)):
         with pytest.raises(InputError, match="is a SEQ_CLS adapter"):
-            exportkit.export(source, out, adapter=given)
+            exportkit.export(source, out, adapter=given, task="text-generation")
     edit_json(adapter / "adapter_config.json", task_type="CAUSAL_LM")
     with pytest.raises(InputError, match=r"score\.weight, which this model would drop"):
         exportkit.export(base, out, adapter=adapter)

@@ -1,4 +1,4 @@
-"""Eager answers each scenario, then the folder as `load` opens it. Eager comes back only to account for a difference."""
+"""Eager answers each scenario, then the folder as `load` opens it. Eager comes back only to explain a difference."""
 
 from __future__ import annotations
 
