@@ -18,7 +18,7 @@ from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_M
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from exportkit.tasks import texts
-from models.tiny import SPECIAL_TOKENS, _few_layers, _table, randomize
+from models.tiny import SPECIAL_TOKENS, Unbuilt, _few_layers, _table, randomize
 
 WORD_PIECES = 400
 VOCABULARY = 512
@@ -31,10 +31,6 @@ WHISPER_CONTROLS = (
 TEKKEN_AUDIO = {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
 
 Recipe = dict[str, Any]  # a type's table in seq2seq.toml
-
-
-class Unbuilt(Exception):
-    """A type that has no tiny model here. The message says why."""
 
 
 @functools.cache

@@ -10,13 +10,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from models.processors import VOCABULARY, tiny_processor
-from models.tiny import SPECIAL_TOKENS, _few_layers, _table, randomize
+from models.tiny import SPECIAL_TOKENS, Unbuilt, _few_layers, _table, randomize
 
 TOKEN_FIELD = re.compile(r"(\w+)_token_(?:id|index)")
-
-
-class Unbuilt(Exception):
-    """A type of which there is no tiny model. The message says why."""
 
 
 def vision_types() -> list[str]:

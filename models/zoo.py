@@ -1,7 +1,8 @@
-"""Export and check a tiny model of every decoder type, and write the support table.
+"""Export and check a tiny model of every type, and write the support tables.
 
-    python -m models.zoo                             every type in every variant, then docs/models.md
-    python -m models.zoo llama gpt2 --variant ort    some of them, and no table
+    python -m models.zoo                                every type of every task, then docs/models.md
+    python -m models.zoo --task text2text-generation    every type of one task, and its table
+    python -m models.zoo llama gpt2 --variant ort       some types, and no table
 
 Results are kept in out/zoo under a hash of the code, so an interrupted run goes on where it stopped.
 """
@@ -17,28 +18,32 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import torch
 import transformers
 
 import exportkit
 from exportkit.compat.transformers import versions
-from exportkit.contract.options import GraphOptions
+from exportkit.contract.options import TEXT_GENERATION, GraphOptions, Task
 from exportkit.loading.source import open_source
 from exportkit.lowering import verifier
 from exportkit.pipeline.build import build
 from exportkit.pipeline.check import check_new_export, require_passed
 from exportkit.pipeline.products import Job
 from exportkit.pipeline.stages import TRACED, run_stages
-from models.table import VARIANTS, write_table
-from models.tiny import tiny_model, types
+from models.table import VARIANTS, write_table, write_task_table
+from models.tasks import export_tiny, task_types
+from models.tiny import Unbuilt, tiny_model
 
 ROOT = Path(__file__).parent.parent
 
 
 def fingerprint():
-    files = [*(ROOT / "exportkit").rglob("*.py"), *(ROOT / "models").glob("*.toml"), ROOT / "models" / "tiny.py"]
+    files = [*(ROOT / "exportkit").rglob("*.py"), *(ROOT / "models").glob("*.toml"), *(ROOT / "models").glob("*.py")]
+    files.remove(ROOT / "models" / "table.py")
     content = b"".join(path.read_bytes() for path in sorted(files)) + repr(versions()).encode()
     return hashlib.sha256(content).hexdigest()[:12]
 
@@ -56,14 +61,18 @@ def try_variant(model, job, traced, seeds):
     except exportkit.ExportkitError as error:
         return refusal(error)
     reports = [report, *(exportkit.check(job.folder, model, seed=seed) for seed in range(1, seeds))]
+    return verdict(reports, manifest.graph.notes, manifest.graph.fusions, start)
+
+
+def verdict(reports, notes, fusions, start):
     scenarios = [scenario for report in reports for scenario in report.scenarios]
     not_run = {each.name: each.reason for each in scenarios if each.status == "not run"}
     alarms = [f"{each.name}: {each.explanation}" for report in reports for each in report.failures]
     left_out = f"Not run: {', '.join(not_run)} ({next(iter(not_run.values()))})." if not_run else ""
     return {
         "verdict": "fails on another seed" if alarms else "partly checked" if not_run else "passes",
-        "reason": " ".join([*alarms[:1], left_out, *manifest.graph.notes]).strip(),
-        "fusions": manifest.graph.fusions,
+        "reason": " ".join([*alarms[:1], left_out, *notes]).strip(),
+        "fusions": fusions,
         "error": max(each.error or 0 for each in scenarios),
         "seconds": round(time.monotonic() - start, 1),
     }
@@ -84,6 +93,19 @@ def try_type(model_type, variants, seeds):
     return verdicts
 
 
+def try_task(task, model_type):
+    """The verdict on one type of another task than text generation, as a user would export it."""
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            _, _, exported = export_tiny(task, model_type, Path(scratch) / "export")
+        except Unbuilt as reason:
+            return {"ort": {"verdict": "untried", "reason": str(reason)}}
+        except exportkit.ExportkitError as error:
+            return {"ort": refusal(error) | {"seconds": round(time.monotonic() - start, 1)}}
+    return {"ort": verdict([exported.report], exported.notes, exported.fusions, start)}
+
+
 def _start_worker():
     verifier.between_passes = True
     gc.set_threshold(100_000, 50)
@@ -92,21 +114,12 @@ def _start_worker():
     torch.set_num_threads(1)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("types", nargs="*")
-    parser.add_argument("--variant", action="append", choices=list(VARIANTS))
-    parser.add_argument("--seeds", type=int, default=1, help="seeds to check on the default variant")
-    arguments = parser.parse_args()
-    variants = arguments.variant or VARIANTS
-    store = ROOT / "out" / "zoo" / "-".join([fingerprint(), str(arguments.seeds), *variants])
+def _results(store, names, job):
+    """What `job(name)` gives for each name, kept in the store."""
     store.mkdir(parents=True, exist_ok=True)
-    files = {name: store / f"{name}.json" for name in arguments.types or types()}
-
+    files = {name: store / f"{name}.json" for name in names}
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), _start_worker) as pool:
-        waiting = {
-            pool.submit(try_type, name, variants, arguments.seeds): name for name in files if not files[name].exists()
-        }
+        waiting = {pool.submit(job, name): name for name in files if not files[name].exists()}
         for done in as_completed(waiting):
             name = waiting[done]
             if done.exception():  # not one of exportkit's own errors, so a fault to fix and no verdict to keep
@@ -115,16 +128,36 @@ def main():
             files[name].with_suffix(".part").write_text(json.dumps(done.result()), encoding="utf-8")
             files[name].with_suffix(".part").replace(files[name])
             print(name, *(f"{variant}: {each['verdict']}." for variant, each in done.result().items()), flush=True)
+    return {name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items() if file.exists()}
 
-    if not all(file.exists() for file in files.values()):
+
+def _run_task(task, arguments):
+    """Returns whether every type has a verdict."""
+    names, page = arguments.types or task_types(task), ROOT / "docs" / "models.md"
+    if task != TEXT_GENERATION:
+        found = _results(ROOT / "out" / "zoo" / f"{fingerprint()}-{task}", names, partial(try_task, task))
+        if len(found) == len(names) and not arguments.types:
+            write_task_table(task, {name: each["ort"] for name, each in found.items()}, page)
+        return len(found) == len(names)
+    variants = arguments.variant or VARIANTS
+    store = ROOT / "out" / "zoo" / "-".join([fingerprint(), str(arguments.seeds), *variants])
+    found = _results(store, names, partial(try_type, variants=variants, seeds=arguments.seeds))
+    if len(found) == len(names) and not arguments.types and not arguments.variant:
+        write_table({(name, t): found[name][t] for name in found for t in variants}, arguments.seeds, page)
+    return len(found) == len(names)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--task", action="append", choices=get_args(Task))
+    parser.add_argument("--variant", action="append", choices=list(VARIANTS), help="for text-generation")
+    parser.add_argument("--seeds", type=int, default=1, help="seeds to check on its default variant")
+    arguments = parser.parse_args()
+    tasks = arguments.task or ([TEXT_GENERATION] if arguments.types or arguments.variant else get_args(Task))
+    are_complete = [_run_task(task, arguments) for task in tasks]
+    if not all(are_complete):
         sys.exit(1)
-    if not arguments.types and not arguments.variant:
-        found = {name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items()}
-        write_table(
-            {(name, t): found[name][t] for name in found for t in variants},
-            arguments.seeds,
-            ROOT / "docs" / "models.md",
-        )
 
 
 if __name__ == "__main__":

@@ -50,3 +50,18 @@ def assert_round_trip(model, *sizes):
         with unpatched():
             expected = model(**copy.deepcopy(inputs)).logits
         torch.testing.assert_close(program(**inputs).logits, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
+
+
+@torch.no_grad()
+def assert_encodes(encoder, make, traced_length, length):
+    """Trace an encoder on `make(traced_length)` and its mask, then compare it with the stock one at `length`."""
+
+    def inputs(length):
+        return (make(length),), {"attention_mask": torch.ones(2, length, dtype=torch.long)}
+
+    program = torch.export.export(encoder, *inputs(traced_length), dynamic_shapes=[{1: torch.export.Dim.AUTO}] * 2)
+    args, kwargs = inputs(length)
+    with unpatched():
+        expected = encoder(*args, **kwargs)[0]
+    actual = program.module()(*args, **kwargs)[0]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))

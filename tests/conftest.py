@@ -48,3 +48,18 @@ def folder(checkpoint, tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def whole(tmp_path_factory):
+    """`whole(task, type, **options)` is (tiny model, processor, folder), exported once and unchecked."""
+    root, numbers = tmp_path_factory.mktemp("wholes"), itertools.count()
+
+    @functools.cache
+    def make(task, model_type, **options):
+        from models.tasks import export_tiny
+
+        model, processor, exported = export_tiny(task, model_type, root / str(next(numbers)), check=False, **options)
+        return model, processor, exported.path
+
+    return make

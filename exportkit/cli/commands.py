@@ -7,8 +7,18 @@ import typer
 from typer import Argument, Option
 
 from exportkit.cli.shell import command
-from exportkit.contract.options import Dtype, Format, Logits, Quantize, Task, Variant
-from exportkit.errors import ParityError
+from exportkit.contract.options import (
+    HEAD_TASKS,
+    TEXT_GENERATION,
+    Dtype,
+    Format,
+    Logits,
+    Quantize,
+    Task,
+    Variant,
+    as_path,
+)
+from exportkit.errors import InputError, ParityError
 from exportkit.targets import DEFAULT, TargetName
 
 app = typer.Typer(
@@ -182,12 +192,22 @@ def verify(
     raise typer.Exit(0 if report.passed else ParityError.exit_status)
 
 
+def _task_of(folder: str) -> Task:
+    from exportkit.contract.manifest import Manifest
+
+    return Manifest.read(as_path(folder)).options.task
+
+
 @app.command()
 def generate(
     folder: Folder,
-    prompt: Annotated[str, Argument(metavar="PROMPT")],
+    prompt: Annotated[str, Argument(metavar="PROMPT")] = "",
+    image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture for the prompt. Repeatable.")] = None,
+    audio: Annotated[list[str] | None, Option(metavar="FILE", help="A sound, at the model's sampling rate.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt through the chat template.")] = False,
-    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest answer.")] = 128,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="The longest answer. By default, 128, or a speech model's own.")
+    ] = None,
     provider: Providers = None,
     variant: OneVariant = None,
     no_verify: NoVerify = False,
@@ -200,12 +220,20 @@ def generate(
     with command(verbose):
         from exportkit import api
 
+        if (task := _task_of(folder)) in HEAD_TASKS:
+            raise InputError(f"{folder} is for {task}, and generates no text. Call exportkit.load() on it in Python.")
         model = api.load(
             folder, providers=provider, threads=threads, allow_edits=allow_edits, variant=variant, verify=not no_verify
         )
+        from exportkit.cli.answering import Question, answer
         from exportkit.cli.streaming import stream
 
-        stream(model, folder, prompt, chat, max_new_tokens, trust_remote_code)
+        question = Question(prompt, chat, image or (), audio or ())
+        if task == TEXT_GENERATION:
+            question.files_for("text", folder)
+            stream(model, folder, prompt, chat, max_new_tokens, trust_remote_code)
+        else:
+            answer(model, folder, question, max_new_tokens)
 
 
 @app.command()
@@ -227,6 +255,10 @@ def bench(
     with command(verbose):
         from exportkit import api
 
+        if (task := _task_of(folder)) != TEXT_GENERATION:
+            raise InputError(
+                f"`bench` times text-generation, and {folder} is for {task}. Time exportkit.load() yourself."
+            )
         exported = api.load(
             folder, providers=provider, threads=threads, allow_edits=allow_edits, variant=variant, verify=not no_verify
         )

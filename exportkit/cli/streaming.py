@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import jinja2
 import transformers
 
 from exportkit.contract.options import as_path
 from exportkit.errors import InputError, brief
-from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.loading.tokenizer import Tokenizer, load_tokenizer
+
+MAX_NEW_TOKENS = 128
 
 
 def stream(
@@ -17,7 +21,7 @@ def stream(
     folder: str,
     prompt: str,
     chat: bool,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     trust_remote_code: bool,
 ) -> None:
     tokenizer = load_tokenizer(as_path(folder), trust_remote_code)
@@ -38,9 +42,16 @@ def stream(
                 f"The chat template in {folder} fails ({brief(error)}). Repair it, or drop --chat."
             ) from error
     inputs = tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt")
-    ids, settings = inputs["input_ids"], {"max_new_tokens": max_new_tokens, "num_return_sequences": 1}
-    generate = partial(model.generate, ids, attention_mask=inputs["attention_mask"], tokenizer=tokenizer, **settings)
+    print_answer(model, tokenizer, {name: inputs[name] for name in ("input_ids", "attention_mask")}, max_new_tokens)
+
+
+def print_answer(
+    model: transformers.GenerationMixin, tokenizer: Tokenizer, inputs: Mapping[str, Any], max_new_tokens: int | None
+) -> None:
+    settings = {"max_new_tokens": max_new_tokens or MAX_NEW_TOKENS, "num_return_sequences": 1}
+    generate = partial(model.generate, **inputs, tokenizer=tokenizer, **settings)
     if (model.generation_config.num_beams or 1) > 1:  # the best beam is known only at the end
-        print(tokenizer.decode(generate()[0, ids.shape[1] :], skip_special_tokens=True))
+        start = 0 if getattr(model.config, "is_encoder_decoder", False) else inputs["input_ids"].shape[1]
+        print(tokenizer.decode(generate()[0, start:], skip_special_tokens=True))
     else:
         generate(streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))

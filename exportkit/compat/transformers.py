@@ -34,6 +34,11 @@ SPLITS_WHOLE_MODELS = Version(transformers.__version__).release >= (5, 27)  # th
 INITIALIZE_UNLOADED = "_initialize_missing_keys"  # the step of transformers 5's loading that runs `_init_weights`
 VMAP_EXPANSION = "_vmap_expansion_sdpa" if IS_V5 else "_vmap_for_bhqkv"
 MAKE_CAUSAL_MASK, IGNORE_CAUSAL_MASK = "_make_causal_mask", "_ignore_causal_mask_sdpa"  # of AttentionMaskConverter
+OUTPUT_LENGTHS, SPLIT_INTO_BLOCKS, CAST_ROUTER = (
+    "_get_feat_extract_output_lengths",
+    "_split_into_blocks",
+    "_cast_classifier",
+)
 STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 PRIVATE_SETTINGS = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")  # in a saved config
 

@@ -1,6 +1,18 @@
 """Every patch, in the order of application."""
 
-from exportkit.patching import caches, dynamo, experts, legacy, masks, recurrent, rope, scripts, sparse, vision
+from exportkit.patching import (
+    caches,
+    dynamo,
+    encoders,
+    experts,
+    legacy,
+    masks,
+    recurrent,
+    rope,
+    scripts,
+    sparse,
+    vision,
+)
 
 PATCHES = (
     *caches.PATCHES,
@@ -11,6 +23,7 @@ PATCHES = (
     *recurrent.PATCHES,
     *sparse.PATCHES,
     *vision.PATCHES,
+    *encoders.PATCHES,
     *scripts.PATCHES,
     *dynamo.PATCHES,
 )

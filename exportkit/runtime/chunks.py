@@ -59,7 +59,8 @@ def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int)
     if keep and not runner.last_only:
         chunk = min(chunk, _tokens_within_memory(manifest, batch))
     by_padding = _why_padding_keeps_whole(spec, feed)
-    cuts = {0, length, *(() if by_padding or _why_whole(spec, feed) else range(0, length, chunk))}
+    # After an encoder a prompt is short, and its experts may have room for only so many of a call's tokens.
+    cuts = {0, length, *(() if spec.read_only or by_padding or _why_whole(spec, feed) else range(0, length, chunk))}
     if runner.last_only and keep > 1:  # such a graph gives several tokens' logits only one at a time
         first = max(length - keep + 1, 1)
         if reason := by_padding or _why_whole(spec, feed, int(feed.positions[:, first - 1 :].amax(0).min())):

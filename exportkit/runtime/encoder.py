@@ -40,7 +40,7 @@ class EncoderRunner:
         if port.name == INPUT_IDS:
             return checked_tokens(self._manifest, given, None)
         if port.name == ATTENTION_MASK and len(port.axes) == 2:
-            return as_mask(given)
+            return as_mask(given).to(getattr(torch, port.dtype))
         try:
             tensor = torch.as_tensor(given).detach().cpu()
         except (TypeError, ValueError, RuntimeError) as error:

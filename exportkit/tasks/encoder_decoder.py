@@ -110,11 +110,16 @@ class EncoderDecoder:
 
     @classmethod
     def of(cls, model: transformers.PreTrainedModel, modality: Modality, samples: Sequence[Tensors]) -> EncoderDecoder:
+        samples = [{name: each for name, each in one.items() if not name.startswith("decoder_")} for one in samples]
         seen: list[transformers.utils.ModelOutput] = []
         with model.get_encoder().register_forward_hook(lambda _, args, output: seen.append(output)):
             results = ContextEncoder(model, list(samples[0])).encode(samples[0])
         width, mask = results[LAST_HIDDEN_STATE].shape[-1], results.get(ENCODER_MASK)
-        if not seen or (mask is not None and mask.ndim != 2):
+        if (
+            not seen
+            or not hasattr(model.get_decoder(), "get_input_embeddings")
+            or (mask is not None and mask.ndim != 2)
+        ):
             raise ExportError(f"{type(model).__name__} joins its encoder and its decoder in a way of its own.")
         outputs = [Port(LAST_HIDDEN_STATE, "float32", (BATCH, ENCODED, width))]
         if mask is not None and mask is not samples[0].get(ATTENTION_MASK):

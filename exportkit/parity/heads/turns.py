@@ -22,7 +22,7 @@ from exportkit.parity.heads.scenarios import Call, HeadScenario, head_scenarios,
 from exportkit.parity.reference import NOT_FINITE
 from exportkit.parity.sessions import expose_sums
 from exportkit.parity.verdict import Compared, Evidence, judged
-from exportkit.parity.whole.blame import _first_wrong_layer, encoded_by_eager
+from exportkit.parity.whole.blame import encoded_by_eager, first_wrong_layer
 from exportkit.patching.engine import unpatched
 from exportkit.runtime.encoder import EncoderRunner
 from exportkit.runtime.graph_file import GraphEdit
@@ -150,7 +150,7 @@ class HeadCheck:
             kept = _kept(call)
             shaped = [each.view(layers[0].shape) for each in sums if layers and each.numel() == layers[0].numel()]
             layers, shaped = ([at(each, kept) for each in tensors] for tensors in (layers, shaped))
-            found.append(_first_wrong_layer(layers, shaped, alike))
+            found.append(first_wrong_layer(layers, shaped, alike))
         return min((layer for layer in found if layer is not None), default=None)
 
     def _result(self, case: _Case) -> ScenarioResult:

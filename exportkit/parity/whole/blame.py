@@ -49,7 +49,7 @@ def encoded_by_eager(encoder: Encoder, inputs: Mapping[str, Tensor]) -> list[Enc
     return results
 
 
-def _first_wrong_layer(layers: list[Tensor], sums: list[Tensor], alike: float) -> int | None:
+def first_wrong_layer(layers: list[Tensor], sums: list[Tensor], alike: float) -> int | None:
     """None where the graph's sums do not show the layers, or all of those are right."""
     for number, expected in enumerate(layers):
         errors = [
@@ -69,6 +69,6 @@ def in_encoder(divergence: Divergence, eager: list[Encoded], inside: EncoderRunn
         for name, expected in each.outputs.items():
             if (off := difference(results[name], expected)).error > quiet:
                 sums = [value for value in results.values() if value.is_floating_point()]
-                layer = _first_wrong_layer(each.layers, sums, max(quiet, min(off.error, 1) / 10))
+                layer = first_wrong_layer(each.layers, sums, max(quiet, min(off.error, 1) / 10))
                 return replace(divergence, tensor=name, layer=layer, **off._asdict())
     return None

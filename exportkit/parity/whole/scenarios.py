@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from exportkit.compat.transformers import CACHE_NAME
-from exportkit.contract.signature import INPUT_IDS
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS
 from exportkit.contract.spec import EncoderSpec
 from exportkit.tasks.samples import Inputs, Row
 
@@ -25,7 +25,7 @@ _WIDE, _TALL, _SMALL, _LARGE = (112, 500), (470, 100), (45, 61), (380, 700)
 class WholeScenario:
     name: str
     rows: tuple[Row, ...]
-    way: Literal["generate", "call", "second turn"] = "generate"
+    way: Literal["generate", "call", "second turn", "without a mask"] = "generate"
     beams: int = 1
 
     def _generate(self, model: Any, inputs: Inputs) -> None:
@@ -36,8 +36,11 @@ class WholeScenario:
         """`first_turn` fills a cache. Eager has none, and takes the whole conversation at once."""
         inputs = sample(self.rows)
         if self.way == "call":
+            tensors = {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
             ids = torch.arange(3, 7).repeat(len(self.rows), 1)
-            model(**inputs, **({"decoder_input_ids": ids} if spec.feeds == "cross-attention" else {}), use_cache=True)
+            model(**({"decoder_input_ids": ids} if spec.feeds == "cross-attention" else {"use_cache": True}) | tensors)
+        elif self.way == "without a mask":
+            self._generate(model, {name: each for name, each in inputs.items() if name != ATTENTION_MASK})
         elif self.way == "second turn" and first_turn:
             (row,) = self.rows
             start = _common_start(sample((Row(row.words, row.pictures[:1]),)), inputs, spec)
@@ -71,7 +74,7 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
     **dict.fromkeys(
         (("audio", "prompt"), ("audio", "cross-attention")),
         (
-            WholeScenario("sound", (Row(6, seconds=11.3),)),
+            WholeScenario("sound", (Row(6, seconds=11.3),), "without a mask"),
             WholeScenario("sounds-padded", (Row(3, seconds=0.6), Row(11, seconds=5.2), Row(7, seconds=1.7))),
             WholeScenario("sounds-beams", (Row(12, seconds=3.4), Row(2, seconds=1.1)), beams=2),
             WholeScenario("sound-call", (Row(1, seconds=2.5),), "call"),
@@ -79,15 +82,19 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
     ),
     ("text", "cross-attention"): (
         WholeScenario("source", (Row(6),)),
+        WholeScenario("sources-unmasked", (Row(9), Row(4)), "without a mask"),
         WholeScenario("source-short", (Row(1),)),
-        WholeScenario("source-long", (Row(200), Row(70))),
+        WholeScenario("source-long", (Row(120), Row(70))),
         WholeScenario("sources-padded", (Row(2), Row(19), Row(8), Row(11))),
         WholeScenario("sources-beams", (Row(12), Row(3)), beams=2),
         WholeScenario("sources-call", (Row(4), Row(10)), "call"),
     ),
 }
-# For a processor that takes no row without a picture, and one that takes only one picture in a row.
-_PLAINER = {"pictures-uneven": ((Row(3, (_TALL, _SMALL)), Row(17, (_WIDE,))), (Row(3, (_SMALL,)), Row(17, (_WIDE,))))}
+# For a processor that takes no row without a picture, or only one picture in a row, and a model of few positions.
+_PLAINER = {
+    "pictures-uneven": ((Row(3, (_TALL, _SMALL)), Row(17, (_WIDE,))), (Row(3, (_SMALL,)), Row(17, (_WIDE,)))),
+    "source-long": ((Row(60), Row(30)), (Row(25), Row(10))),
+}
 
 
 def whole_scenarios(spec: EncoderSpec) -> tuple[WholeScenario, ...]:

@@ -123,6 +123,8 @@ class WholeCheck:
             found = in_encoder(result.divergence, case.encoded, inside, self.tolerance.quiet)
             component = self.manifest.file(encoder_component(inside.spec) if found else DECODER)
             result.divergence = replace(found or result.divergence, component=Path(component).stem)
+            if not found and inside.spec.feeds == "prompt" and result.divergence.layer == 0:
+                result.reason += "; the encoder is right, so its rows or their positions go wrong on their way in"
         return result
 
     def run(self, scenarios: Sequence[WholeScenario]) -> list[ScenarioResult]:
