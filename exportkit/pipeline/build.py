@@ -16,6 +16,7 @@ from exportkit.pipeline.products import Job, Probed, Traced
 from exportkit.pipeline.stages import TRACED, run_stages
 from exportkit.system.resources import require_disk
 from exportkit.writing.browser import write_for_browsers
+from exportkit.writing.chat_template import keep_chat_template
 from exportkit.writing.configs import write_configs
 from exportkit.writing.genai.config import write_genai_config
 from exportkit.writing.processor import write_processor
@@ -62,6 +63,7 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
     require_disk(folder, int(source.parameter_count * bytes_each) + _OTHER_FILES)
     write_processor(source.processor, folder)
     write_tokenizer(source, folder)
+    keep_chat_template(source.processor, folder)
     write_configs(source, options, folder)
     if others and traced is None:
         product = run_stages(job, until=TRACED)

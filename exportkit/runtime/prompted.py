@@ -61,13 +61,14 @@ class PromptedShell(Shell):
         items = [torch.cat([each[port.name] for port in ports], dim=1) for each in self.encoder_runner.run_items(given)]
         return BaseModelOutputWithPooling(pooler_output=items)
 
-    def _features(self, arguments: dict[str, Any], is_needed: bool) -> Tensor | None:
+    def _features(self, arguments: dict[str, Any], ids: Tensor, is_needed: bool) -> Tensor | None:
         """Takes the encoder's arguments out. generate() may pass them to later steps too."""
         spec, encoded = self.encoder_runner.spec, dict(arguments.pop(_ENCODED, None) or {})
         output, given = encoded.pop(spec.modality, None), self.encoder_runner.take(arguments)
         refuse_others(encoded)
         if output is None and is_needed and any(torch.as_tensor(each).is_floating_point() for each in given.values()):
-            output = self._encoded(given)
+            reads_prompt = any(port.name == INPUT_IDS for port in spec.inputs)
+            output = self._encoded(given | ({INPUT_IDS: ids} if reads_prompt else {}))
         if output is None or not is_needed:
             return None
         return torch.cat([each.reshape(-1, each.shape[-1]) for each in output.pooler_output]).float()
@@ -124,7 +125,7 @@ class PromptedShell(Shell):
         embeddings, places = self._lookup(ids), self._places(ids)
         for_positions, mask = dict(arguments), arguments.pop(ATTENTION_MASK, None)
         is_generated = sequence is not None and past > 0 and ids.shape[1] == 1  # a placeholder is then a token as any
-        features = self._features(arguments, is_needed=not past or (bool(places.any()) and not is_generated))
+        features = self._features(arguments, ids, is_needed=not past or (bool(places.any()) and not is_generated))
         by_token = self._by_token(arguments, ids.long())
         refuse_others(arguments)
         if features is not None or (places.any() and not is_generated):

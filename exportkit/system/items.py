@@ -23,7 +23,9 @@ def _rows_of_each(name: str, inputs: Mapping[str, Tensor], count: int) -> list[i
 
 
 def split_items(inputs: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """There are as many as the shortest input has rows."""
+    """There are as many as the shortest input has rows. An encoder that reads the prompt takes the whole batch."""
+    if "input_ids" in inputs:
+        return [dict(inputs)]
     count = min(map(len, inputs.values()))
     parts = [
         tensor.split(1 if len(tensor) == count else _rows_of_each(name, inputs, count))

@@ -1,22 +1,22 @@
 """Split a model whose pictures or sounds take the places of tokens in its prompt.
 
-The encoder is the model's `get_image_features` or `get_audio_features`, for one item. Its rows replace the embeddings
-of the placeholder tokens, in order. Nothing here establishes that the model does just that: the check does, on the
-whole. The decoder's part is the model's forward, with the embeddings that it hands its language model replaced.
+The encoder gives the rows that replace the embeddings of the placeholder tokens (see `features`), for one item: a
+picture, a tile or a window of sound. That items don't affect each other is left to the check of the whole. The
+decoder's part is the model's forward, with the embeddings that it hands its language model replaced.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import transformers
 
-from exportkit.compat.torch import tree_leaves, tree_map_only
+from exportkit.compat.torch import tree_map_only
 from exportkit.compat.transformers import CACHE_NAME, positions_for_generation
 from exportkit.contract.axes import BATCH, SEQUENCE
 from exportkit.contract.port import Port
@@ -24,6 +24,7 @@ from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAYER_FEATUR
 from exportkit.contract.spec import DecoderSpec, EncoderSpec, Modality
 from exportkit.errors import ExportError
 from exportkit.system.items import split_items
+from exportkit.tasks.features import FEATURES, TEXT_ALONE, Features, as_rows, find_features, rows_of, tensors_in
 from exportkit.tasks.part import (
     DecoderPart,
     Encoder,
@@ -38,39 +39,19 @@ from exportkit.tasks.part import (
 from exportkit.tasks.samples import Inputs
 from exportkit.tasks.token_types import TokenTypes
 
-_FEATURES = "pooler_output"
-_NOT_FOR_THE_DECODER = (_FEATURES, "last_hidden_state", "hidden_states", "attentions")
+_NOT_FOR_THE_DECODER = (FEATURES, "last_hidden_state", "hidden_states", "attentions")
 _ROWS = "feature_count"
 PLACEHOLDER_FIELDS = {"image": "image_token_id", "audio": "audio_token_id"}  # of a config
 
 
-def _features(model: transformers.PreTrainedModel, modality: Modality, inputs: Tensors) -> Any:
-    name = f"get_{modality}_features"
-    function = getattr(model.base_model, name, None) or getattr(model, name, None)
-    if function is None:
-        raise ExportError(f"{type(model).__name__} has no {name}, so exportkit can't tell where its encoder ends.")
-    output = function(**accepted(function, inputs), return_dict=True)
-    if getattr(output, _FEATURES, None) is None:
-        raise ExportError(f"The {name} of {type(model).__name__} gives no embeddings for the prompt.")
-    return output
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
 def _layer_fields(output: Any) -> tuple[str, ...]:
     """The output's other fields that have a row for each token. They are added to the decoder's layers."""
-    shape = torch.cat([*map(_as_rows, _tensors_in(output[_FEATURES]))]).shape
+    shape = rows_of(output).shape
     return tuple(
         name
         for name, value in output.items()
         if name not in _NOT_FOR_THE_DECODER and isinstance(value, list | tuple)
-        if (tensors := _tensors_in(value)) and all(each.ndim > 1 and _as_rows(each).shape == shape for each in tensors)
+        if (tensors := tensors_in(value)) and all(each.ndim > 1 and as_rows(each).shape == shape for each in tensors)
     )
 
 
@@ -81,10 +62,10 @@ class PromptEncoder(EncoderPart):
 
     def encode(self, inputs: Tensors) -> dict[str, Tensor]:
         spec = self._split.spec
-        output = _features(self.whole, spec.modality, inputs)
-        results = [torch.cat([*map(_as_rows, _tensors_in(output[_FEATURES]))])]
-        if by_layer := _tensors_in([output[name] for name in self._split.layer_fields]):
-            results.append(torch.cat([*map(_as_rows, by_layer)], dim=1))
+        output = self._split.features(self.whole, inputs)
+        results = [rows_of(output)]
+        if by_layer := tensors_in([output[name] for name in self._split.layer_fields]):
+            results.append(torch.cat([*map(as_rows, by_layer)], dim=1))
         return {port.name: result for port, result in zip(spec.outputs, results, strict=True)}
 
 
@@ -99,7 +80,7 @@ class _Decoder(DecoderPart):
         chosen, output = ids == split.spec.placeholder, copy.copy(split.template)
         rows = torch.cat([embeddings, by_layer], dim=-1)[chosen]
         parts = iter(rows.split(embeddings.shape[-1], dim=1))
-        for name in (_FEATURES, *split.layer_fields):
+        for name in (FEATURES, *split.layer_fields):
             output[name] = tree_map_only(Tensor, lambda _: next(parts), output[name])
         return {"mm_encoder_outputs": {split.spec.modality: output}}
 
@@ -123,7 +104,11 @@ class _Decoder(DecoderPart):
             if others.get(name) is not None and attention_mask is not None:
                 others[name] = types.as_taken(others[name], attention_mask.shape[1])
         tokens = {INPUT_IDS: input_ids, ATTENTION_MASK: attention_mask, CACHE_NAME: cache}
-        with nullcontext() if inputs_embeds is None else replacing(self.decoder, inputs_embeds=inputs_embeds):
+        with ExitStack() as stack:
+            for types in self._split.token_types.values():
+                stack.enter_context(types.heeded(cache))
+            if inputs_embeds is not None:
+                stack.enter_context(replacing(self.decoder, inputs_embeds=inputs_embeds))
             return self.whole(**tokens, **accepted(self.whole.forward, {"position_ids": position_ids}), **others)
 
 
@@ -132,7 +117,7 @@ def _placeholder(model: transformers.PreTrainedModel, modality: Modality, ids: T
     if not isinstance(token, int) or not (ids == token).any():
         raise ExportError(
             f"The processor of {type(model).__name__} does not put the config's {modality}_token_id into the prompt, "
-            f"so exportkit can't tell where the {modality} goes."
+            f"so exportkit can't tell where the {modality} goes. {TEXT_ALONE}"
         )
     return token
 
@@ -150,6 +135,7 @@ class Prompted:
     """What one run showed of where the model parts."""
 
     spec: EncoderSpec
+    features: Features
     examples: Sequence[Tensors]
     token_types: Mapping[str, TokenTypes]  # the processor's further inputs with a value for each token
     position_axes: int
@@ -162,21 +148,21 @@ class Prompted:
         first, ids = samples[0], samples[0][INPUT_IDS]
         placeholder = _placeholder(model, modality, ids)
         of_tokens = [name for name in first if all(each[name].shape == each[INPUT_IDS].shape for each in samples)]
-        items = [
-            item for each in samples for item in split_items({k: v for k, v in each.items() if k not in of_tokens})
-        ]
-        output = _features(model, modality, items[0])
-        width, fields = _tensors_in(output[_FEATURES])[0].shape[-1], _layer_fields(output)
+        found = find_features(model, modality, placeholder, first, of_tokens)
+        items = [item for each in samples for item in split_items({name: each[name] for name in found.read})]
+        output = found.output
+        width, fields = rows_of(output).shape[1], _layer_fields(output)
         outputs = [Port(f"{modality}_features", "float32", (_ROWS, width))]
-        if count := len(_tensors_in([output[name] for name in fields])):
+        if count := len(tensors_in([output[name] for name in fields])):
             outputs.append(Port(LAYER_FEATURES, "float32", (_ROWS, count * width)))
-        # Where an item is a row of the batch, a row without pictures is all zeros.
-        skips_blanks = next(iter(items[0].values())).ndim == 5 and len(items) == sum(len(s[INPUT_IDS]) for s in samples)
-        inputs = ports_of(items, is_batched=False)
+        skips_blanks = not all(item[found.read[0]].any() for item in items)  # for a row without pictures
+        inputs, unread = ports_of(items, is_batched=False), found.features.unread
         by_token = {name: first[name] for name in of_tokens if name not in (INPUT_IDS, ATTENTION_MASK)}
-        spec = EncoderSpec(modality, "prompt", inputs, tuple(outputs), (), tuple(by_token), placeholder, skips_blanks)
-        template = type(output)(**{name: output[name] for name in (_FEATURES, *fields)}) if fields else None
-        split = cls(spec, items, {}, _position_axes(model, dict(first)), fields, template)
+        spec = EncoderSpec(
+            modality, "prompt", inputs, tuple(outputs), unread, tuple(by_token), placeholder, skips_blanks
+        )
+        template = type(output)(**{name: output[name] for name in (FEATURES, *fields)}) if fields else None
+        split = cls(spec, found.features, items, {}, _position_axes(model, dict(first)), fields, template)
         types = {name: TokenTypes.of(split.decoder(model), name) for name in accepted(model.forward, by_token)}
         return replace(split, token_types=types)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from exportkit.cache.traceable import TraceableCache
 from exportkit.compat.transformers import returned_cache
 from exportkit.tasks.part import DecoderPart, Tensor
 from exportkit.tasks.probe import SAME_ANSWER, call
@@ -21,12 +24,27 @@ class TokenTypes:
 
     fill: int = 0  # under which the model answers as it does without them
     spans_past: bool = False  # the model wants them for the cached tokens too
+    needs_empty_cache: bool = False  # the model heeds them in a sequence's first call alone
 
     def as_taken(self, types: Tensor, total: int) -> Tensor:
         if not self.spans_past:
             return types
         places = torch.arange(total) - (total - types.shape[1])
-        return types.index_select(1, places.clamp(min=0)).masked_fill(places < 0, self.fill)
+        is_unmarked = (places[:1] if self.needs_empty_cache else places) < 0
+        return types.index_select(1, places.clamp(min=0)).masked_fill(is_unmarked, self.fill)
+
+    @contextmanager
+    def heeded(self, cache: Any) -> Iterator[None]:
+        """A trace has one cache for all calls. So it passes for empty, and `as_taken` unmarks tokens after a past."""
+        if not (self.needs_empty_cache and isinstance(cache, TraceableCache)):
+            yield
+            return
+        kind = type(cache)
+        cache.__class__ = type(kind.__name__, (kind,), {"is_initialized": False})
+        try:
+            yield
+        finally:
+            cache.__class__ = kind
 
     @classmethod
     def of(cls, decoder: DecoderPart, name: str) -> TokenTypes:
@@ -47,8 +65,12 @@ class TokenTypes:
             types[:, _PAST + 1 :] = 1 - found.fill
             with suppress(Exception):  # it takes no more of them than it has new tokens
                 at_once = run(0, _TOTAL, **{name: types})["logits"][:, _PAST:]
+                unmarked = run(0, _TOTAL, **{name: torch.full_like(ids, found.fill)})["logits"][:, _PAST:]
                 for given in (types[:, _PAST:], types):
                     cache = returned_cache(run(0, _PAST, **{name: types[:, :_PAST]}))
-                    if agree(run(_PAST, _TOTAL, cache, **{name: given})["logits"], at_once):
+                    after_past = run(_PAST, _TOTAL, cache, **{name: given})["logits"]
+                    if agree(after_past, at_once):
                         return replace(found, spans_past=given is types)
+                if agree(after_past, unmarked):
+                    return replace(found, spans_past=True, needs_empty_cache=True)
         return found

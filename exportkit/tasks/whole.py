@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,14 @@ _SIZES = (
     (Row(9, ((336, 196),), 2.9), Row(4, ((130, 420),), 0.9)),
     (Row(14, ((600, 450),), 4.1), Row(7, ((90, 70),), 7.7), Row(3, ((280, 900),), 2.2)),
 )
+# Where the processor takes them: several pictures in a row, a row with none, and a sound of several windows.
+_FURTHER_SIZES = {
+    "image": (
+        (Row(6, ((200, 200), (64, 500), (700, 120))),),
+        (Row(4, ((224, 56), (60, 60))), Row(8)),
+    ),
+    "audio": ((Row(6, seconds=33.1), Row(3, seconds=0.8)),),
+}
 
 
 class WholeSource(Source):
@@ -68,6 +77,9 @@ class WholeSource(Source):
     @cached_property
     def _split(self) -> EncoderDecoder | Prompted:
         made = list(map(self.sample, _SIZES))
+        for rows in () if self.config.is_encoder_decoder else _FURTHER_SIZES[self.modality]:
+            with suppress(ExportError):
+                made.append(self.sample(rows))
         samples = [{name: each for name, each in one.items() if isinstance(each, torch.Tensor)} for one in made]
         model = self._source.skeleton().model
         kind = EncoderDecoder if self.config.is_encoder_decoder else Prompted

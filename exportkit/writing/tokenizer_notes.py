@@ -8,6 +8,7 @@ from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.loading.checkpoint import CONFIG
 from exportkit.loading.generation import stop_tokens
+from exportkit.loading.processor import Processor
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import Tokenizer, TokenizerSource, load_tokenizer
 from exportkit.writing.tokenizer import is_complete
@@ -39,11 +40,14 @@ def differences(first: Tokenizer, second: Tokenizer) -> list[str]:
     return [name for name, value in _behaviour(first).items() if value != theirs[name]]
 
 
-def _on_loading_back(source: TokenizerSource, folder: Path) -> list[str]:
+def _on_loading_back(source: TokenizerSource, processor: Processor | None, folder: Path) -> list[str]:
     """The config beside a tokenizer's files has a say in its class, and saving may lose what was done to an object."""
     if source.folder and is_complete(source.folder) and (source.folder / CONFIG).is_file():
         return []
-    if changed := differences(source.loaded, load_tokenizer(folder, source.trust_remote_code)):
+    loaded_back = load_tokenizer(folder, source.trust_remote_code)
+    if not source.loaded.chat_template and loaded_back.chat_template == getattr(processor, "chat_template", None):
+        loaded_back.chat_template = source.loaded.chat_template  # it has found the processor's file
+    if changed := differences(source.loaded, loaded_back):
         return [f"Loaded from the export, the tokenizer differs from its source in its {' and '.join(changed)}."]
     return []
 
@@ -82,6 +86,6 @@ def tokenizer_notes(source: Source, spec: DecoderSpec, folder: Path) -> list[str
         if (tokenizer := source.tokenizer.loaded) is None:
             return list(notes)
         notes = [*notes, *_on_table(tokenizer, spec, stops), *_on_stopping(tokenizer, stops)]
-        return notes + _on_loading_back(source.tokenizer, folder)
+        return notes + _on_loading_back(source.tokenizer, source.processor.loaded, folder)
     except InputError as error:  # the graph is of use without it
         return [*notes, str(error).replace(str(folder), "the export")]
