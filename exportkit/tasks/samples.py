@@ -83,7 +83,7 @@ def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
     if getattr(processor, "chat_template", None):
         content = [*({"type": modality} for _ in range(count)), {"type": "text", "text": text}]
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    return f"{getattr(processor, 'audio_token', '')} " * count + text
+    return str(getattr(processor, f"{modality}_token", "")) * count + " " * bool(count) + text
 
 
 def _plain(value: Any) -> Any:
