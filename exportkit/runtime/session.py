@@ -90,7 +90,7 @@ def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> on
         if WEBGPU in settings.names and _BARRED in str(error):
             raise InputError(
                 f"{path} refuses to load on WebGPU, whose attention ignores the positions, lengths or softcap that "
-                "it needs. Export with --target web."
+                "it needs, or is wrong on some drivers. Export with --target web."
             ) from error
         raise InputError(
             f"onnxruntime {onnxruntime.__version__} can't load {path}: {brief(error)} Upgrade it, or export again."

@@ -16,5 +16,5 @@ ORT = Target(
         }
     ),
     oldest_onnxruntime="1.23",
-    needs_newer={"GroupQueryAttention": "1.32", "LinearAttention": "1.32"},
+    needs_newer={"GroupQueryAttention": "1.32", "LinearAttention": "1.32", "MultiHeadAttention": "1.32"},
 )

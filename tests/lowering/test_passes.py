@@ -563,6 +563,10 @@ def test_fuse_full_attention(case):
     assert outcome(graph, "MultiHeadAttention") == expected
 
 
+def test_bar_webgpu_from_full_attention():
+    assert counts(rewritten(full_attention, fuse_full_attention, bar_webgpu))["If"] == 1
+
+
 def test_every_pass_is_tried_here():
     passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
     untried = [each for each in passes if not any(each is tried for tried in globals().values())]

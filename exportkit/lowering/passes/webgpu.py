@@ -1,7 +1,8 @@
-"""Keep GroupQueryAttention from being silently wrong on onnxruntime's WebGPU provider.
+"""Keep fused attention from being silently wrong on onnxruntime's WebGPU provider.
 
-That provider's kernel ignores `softcap` and `query_seqlens`, and rotates by a token's place in the cache instead of by
-`position_ids`. A graph for browsers uses none of them. Any other that needs one is made to fail as WebGPU loads it.
+That provider's GroupQueryAttention ignores `softcap` and `query_seqlens`, and rotates by a token's place in the cache
+instead of by `position_ids`. Its MultiHeadAttention can't be kept from the flash kernel. A graph for browsers uses none
+of them. Any other that needs one is made to fail as WebGPU loads it.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import onnx_ir as ir
 
 from exportkit.lowering.emitter import BOOL, FLOAT, INT32, MICROSOFT, Emitter, Value
 from exportkit.lowering.graph import Graph
+from exportkit.targets import Kernel
 from exportkit.targets import group_query_attention as gqa
 from exportkit.targets.group_query_attention import Input, input_at
 
@@ -51,14 +53,28 @@ def _branch(g: Emitter, total: Value, refused: bool) -> ir.Graph:
     return body.graph
 
 
+def _through_bar(g: Emitter, count: Value) -> Value:
+    """WebGPU won't make a kernel with `causal=0`. So one stands in a branch that only a negative count would take."""
+    never = g.math("Less", count, 0, result=BOOL)
+    branches = {"then_branch": _branch(g, count, refused=True), "else_branch": _branch(g, count, refused=False)}
+    return g.op("If", never, dtype=INT32, shape=(), **branches)
+
+
+def _zero_from(g: Emitter, value: Value) -> Value:
+    """onnxruntime would drop the branch for a constant, or for a size that it knows."""
+    first = g.op("Slice", g.op("Reshape", value, g.const([-1])), g.const([0]), g.const([1]))
+    number = g.op("ReduceSum", first, keepdims=0, shape=())
+    return g.cast(g.math("Less", number, number, result=BOOL), INT32)
+
+
 def bar_webgpu(graph: Graph) -> bool:
-    """WebGPU won't make a kernel with `causal=0`. So one stands in a branch that never runs."""
-    node = next(filter(_needs_what_webgpu_ignores, graph.nodes(gqa.OP_TYPE)), None)
-    if node is None:
-        return False
-    g, total = graph.g, node.inputs[Input.TOTAL_SEQUENCE_LENGTH]
-    assert total is not None
-    never = g.math("Less", total, 0, result=BOOL)
-    branches = {"then_branch": _branch(g, total, refused=True), "else_branch": _branch(g, total, refused=False)}
-    node.replace_input_with(Input.TOTAL_SEQUENCE_LENGTH, g.op("If", never, dtype=INT32, shape=(), **branches))
-    return True
+    g = graph.g
+    if node := next(filter(_needs_what_webgpu_ignores, graph.nodes(gqa.OP_TYPE)), None):
+        total = node.inputs[Input.TOTAL_SEQUENCE_LENGTH]
+        assert total is not None
+        node.replace_input_with(Input.TOTAL_SEQUENCE_LENGTH, _through_bar(g, total))
+    elif node := next(iter(graph.nodes(*Kernel.FULL_ATTENTION.value)), None):
+        query = node.inputs[0]
+        assert query is not None
+        node.replace_input_with(0, g.math("Add", query, _through_bar(g, _zero_from(g, query))))
+    return node is not None
