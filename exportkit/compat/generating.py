@@ -54,6 +54,12 @@ class GeneratingShell(_Exported):
     def new_cache(self) -> transformers.Cache:
         raise NotImplementedError
 
+    def adapt_processors(self, processors: transformers.LogitsProcessorList) -> transformers.LogitsProcessorList:
+        raise NotImplementedError
+
+    def _get_logits_processor(self, *args: object, **kwargs: object) -> transformers.LogitsProcessorList:
+        return self.adapt_processors(super()._get_logits_processor(*args, **kwargs))
+
     def _prepare_cache_for_generation(
         self, settings: transformers.GenerationConfig, arguments: dict[str, object], *_: object, **__: object
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
@@ -76,12 +77,12 @@ class DecoderSpec:
         """The longest unpadded sequence that the graph can represent."""
         return min((size for size in (self.max_positions, self.max_length) if size), default=None)
 
-    @property
+    @cached_property
     def growing(self) -> tuple[Slot, ...]:
         """The states that have an entry for each token."""
         return tuple(slot for slot in self.slots if isinstance(slot.layout, Growing))
 
-    @property
+    @cached_property
     def read_only(self) -> tuple[Slot, ...]:
         """The states of cross-attention."""
         return tuple(slot for slot in self.slots if isinstance(slot.layout, ReadOnly))

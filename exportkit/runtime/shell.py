@@ -7,6 +7,7 @@ weight is one NaN, seen at the weight's shape. Should the class's code compute w
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from pathlib import Path
@@ -30,6 +31,7 @@ from exportkit.runtime.graph_file import GraphEdit
 from exportkit.runtime.inputs import kept_tokens
 from exportkit.runtime.runner import Feed, Tensor
 from exportkit.runtime.session import SessionSettings
+from exportkit.runtime.suppression import banning_by_index
 from exportkit.system.threads import torch_threads
 
 
@@ -98,13 +100,18 @@ class Shell(GeneratingShell):
     def new_cache(self) -> ExportedCache:
         return ExportedCache(self.manifest.spec, self.config)
 
+    def adapt_processors(self, processors: transformers.LogitsProcessorList) -> transformers.LogitsProcessorList:
+        return banning_by_index(processors)
+
     def _called(self, arguments: dict[str, Any]) -> object:
         given, use_cache = given_cache(arguments), arguments.pop("use_cache", None)
         as_tuple = arguments.pop("return_dict", None) is False
         with holding(given, self.manifest.spec, self.config) as cache, torch_threads(1):
             output = self.answer(arguments, cache)
         if given is not None or use_cache is not False:
-            output = type(output)(**output, **{CACHE_NAME: cache})
+            output[CACHE_NAME] = cache  # making the output anew would take ten times as long
+            for name in [field.name for field in dataclasses.fields(output) if field.name in output]:
+                output.move_to_end(name)
         return output.to_tuple() if as_tuple else output
 
     def logits(self, feed: Feed, cache: ExportedCache, logits_to_keep: object, has_labels: bool) -> Tensor:
