@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter
 from exportkit.errors import InputError, brief
 
 RECORDING = "recorded_steps.json"
-RECORDING_VERSION = 1
+RECORDING_VERSION, VERSION_WITH_ENCODER = 1, 2  # a reader of the first would pass a graph whose encoder is wrong
 
 Rows = list[list[int]]
 
@@ -54,6 +55,43 @@ class RecordedState:
 
 
 @dataclass(frozen=True)
+class RecordedInput:
+    """Its values are in row-major order. Without `runs`, value number i is sin(i)."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    runs: list[tuple[int, int]] | None = None  # each a value and how often it stands. After the last, they start again
+
+
+@dataclass(frozen=True)
+class ExpectedOutput:
+    """Some of eager's values: the flattened output has `values` at `indices`."""
+
+    name: str
+    shape: list[int]
+    scale: float  # the largest magnitude among all of them, of which an error is a share
+    indices: list[int]
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    name: str
+    inputs: list[RecordedInput]
+    expected: list[ExpectedOutput]
+    tolerance: float = 0.0  # as a scenario's
+
+
+@dataclass(frozen=True)
+class RecordedEncoder:
+    """A graph without a state: the encoder before a decoder, or all of a classifier or an embedder."""
+
+    file: str
+    calls: list[RecordedCall]
+
+
+@dataclass(frozen=True)
 class Bounds:
     """On the error. A GPU's arithmetic is allowed to be less exact."""
 
@@ -67,7 +105,16 @@ class RecordedGraph:
     dtype: str  # by which transformers.js asks for it
     tolerance: Bounds
     states: list[RecordedState]
-    scenarios: list[RecordedScenario]
+    scenarios: list[RecordedScenario]  # none if there is no decoder
+    encoder: RecordedEncoder | None = None
+    # The rest is for a decoder after an encoder, whose scenarios run it alone.
+    lookup: str | None = None  # the graph that makes its inputs_embeds of input_ids
+    further_inputs: list[RecordedInput] | None = None  # of one row, and all are alike. A size of -1 is the new tokens'
+    position_axes: int | None = None  # position_ids stands so many times, on a first axis
+
+    @property
+    def calls(self) -> list[RecordedCall]:
+        return self.encoder.calls if self.encoder else []
 
 
 @dataclass(frozen=True)
@@ -75,8 +122,12 @@ class Recording:
     format_version: int
     graphs: list[RecordedGraph]
 
+    @classmethod
+    def of(cls, graphs: list[RecordedGraph]) -> Recording:
+        return cls(VERSION_WITH_ENCODER if any(each.encoder for each in graphs) else RECORDING_VERSION, graphs)
+
     def write(self, folder: Path) -> None:
-        (folder / RECORDING).write_bytes(TypeAdapter(Recording).dump_json(self) + b"\n")
+        (folder / RECORDING).write_bytes(TypeAdapter(Recording).dump_json(self, exclude_none=True) + b"\n")
 
 
 def read_recording(folder: Path, file: str) -> RecordedGraph | None:
@@ -87,11 +138,19 @@ def read_recording(folder: Path, file: str) -> RecordedGraph | None:
     try:
         recording = TypeAdapter(Recording).validate_python(json.loads(path.read_bytes()))
         graph = next((each for each in recording.graphs if each.file == file), None)
-        if recording.format_version != RECORDING_VERSION or (graph and not _compares_something(graph)):
+        if recording.format_version != Recording.of(recording.graphs).format_version or (graph and not _compares_something(graph)):
             raise ValueError("it is not as exportkit writes it")
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({brief(error)}). Copy the folder again, or export again.") from error
     return graph
+
+
+def _call_compares_something(call: RecordedCall) -> bool:
+    return (
+        bool(call.expected)
+        and 0 <= call.tolerance < 1
+        and all(0 < each.scale < math.inf and 0 < len(each.indices) == len(each.values) for each in call.expected)
+    )
 
 
 def _compares_something(graph: RecordedGraph) -> bool:
@@ -99,7 +158,8 @@ def _compares_something(graph: RecordedGraph) -> bool:
     steps = [step for scenario in graph.scenarios for step in scenario.steps]
     samples = [each for step in steps for each in step.expected]
     return (
-        bool(graph.scenarios)
+        (bool(graph.scenarios) or (graph.encoder is not None and graph.encoder.file == graph.file))
+        and (graph.encoder is None or (bool(graph.calls) and all(map(_call_compares_something, graph.calls))))
         and all(scenario.steps for scenario in graph.scenarios)
         and all(step.expected and 0 < step.scale < float("inf") for step in steps)
         and all(1 < len(each.ids) == len(each.logits) for each in samples)

@@ -52,14 +52,17 @@ def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:
     return Expected(text, ids[:, :-1], torch.cat(logits).log_softmax(-1), prompt)
 
 
-def score(runner: Runner, expected: Expected) -> Quality:
-    theirs = _logits(runner, expected.ids, expected.prompt).log_softmax(-1)
-    ours = expected.log_probabilities
+def agreement(text: str, ours: Tensor, theirs: Tensor, answer_from: int | None = None) -> Quality:
+    """Of eager's log probabilities and a graph's. From `answer_from` on, they are over eager's greedy answer."""
     kl = torch.where(ours.exp() > 0, ours.exp() * (ours - theirs), 0).sum(-1).mean()
     agrees = ours.argmax(-1) == theirs.argmax(-1)
-    changed = (~agrees[expected.prompt - 1 :]).nonzero()
-    first = int(changed[0]) if len(changed) and len(ours) > expected.prompt else None
-    return Quality(expected.text, len(ours), max(float(kl), 0.0), float(agrees.float().mean()), first)
+    changed = [] if answer_from is None else (~agrees[answer_from:]).nonzero()[:, 0].tolist()
+    return Quality(text, len(ours), max(float(kl), 0.0), float(agrees.float().mean()), next(iter(changed), None))
+
+
+def score(runner: Runner, expected: Expected) -> Quality:
+    theirs, ours = _logits(runner, expected.ids, expected.prompt).log_softmax(-1), expected.log_probabilities
+    return agreement(expected.text, ours, theirs, expected.prompt - 1 if len(ours) > expected.prompt else None)
 
 
 def measure(

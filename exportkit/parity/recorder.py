@@ -8,22 +8,25 @@ so each scenario's bound leaves room for a few times that. One in which rounding
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from exportkit.contract.manifest import Manifest
-from exportkit.contract.recording import Bounds, Expected, RecordedGraph, RecordedScenario, RecordedState, RecordedStep
-from exportkit.contract.signature import DECODER
+from exportkit.contract.recording import Bounds, Expected, RecordedCall, RecordedEncoder, RecordedGraph, RecordedScenario, RecordedState, RecordedStep
+from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encoder_component
 from exportkit.errors import ExportError
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
+from exportkit.parity.recorded_calls import further_input, recorded_calls, short
 from exportkit.parity.scenarios import Scenario, Step
 from exportkit.runtime.replay import replay
 from exportkit.runtime.runner import Output, Tensor
 from exportkit.runtime.session import SessionSettings
 from exportkit.runtime.verify import open_steps
+from exportkit.tasks.part import Encoder
 
 _SCENARIOS = (
     *("decode", "long-prompt", "left-pad-row0", "right-pad-row1", "second-turn", "second-turn-padded"),
@@ -40,9 +43,7 @@ _ON_GPU = {
 _ROOM = 3  # times this CPU's rounding
 _MOST_ROUNDING = 0.15
 
-
-def _rounded(number: float) -> float:
-    return float(f"{number:.7g}")
+_Replayed = TypeVar("_Replayed", RecordedScenario, RecordedCall)
 
 
 def _ids(logits: Tensor) -> list[int]:
@@ -60,21 +61,33 @@ def _samples(step: Step, logits: Tensor, last_only: bool) -> Iterator[Expected]:
         for index in own[-1:] if last_only else spread:
             ids = _ids(logits[index])
             token = 0 if last_only else places[index][1]
-            yield Expected(row, token, ids, [_rounded(each) for each in logits[index, ids].tolist()])
+            yield Expected(row, token, ids, [short(each) for each in logits[index, ids].tolist()])
 
 
 def _recorded(step: Step, output: Output, last_only: bool) -> RecordedStep:
     feed, scale = step.feed, float(output.logits[output.logits > FORBIDDEN].abs().max())
     expected = list(_samples(step, output.logits, last_only))
     return RecordedStep(
-        step.name, feed.tokens.tolist(), feed.mask.tolist(), feed.positions.tolist(), _rounded(scale) or 1.0, expected
+        step.name, feed.tokens.tolist(), feed.mask.tolist(), feed.positions.tolist(), short(scale) or 1.0, expected
     )
+
+
+def _with_room(recorded: Sequence[_Replayed], errors: Mapping[str, float]) -> list[_Replayed]:
+    """Those that have an error on this CPU, each with its bound."""
+    kept = [each for each in recorded if each.name in errors]
+    usual = statistics.median_high([errors[each.name] for each in kept] or [0.0])  # one that does better was lucky
+    return [replace(each, tolerance=float(f"{_ROOM * max(errors[each.name], usual):.2g}")) for each in kept]
 
 
 class Recorder:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._scenarios: list[RecordedScenario] = []
+        self._calls: list[RecordedCall] = []
+
+    def offer_encoder(self, encoder: Encoder) -> None:
+        """Of the eager model that the graph is compared with."""
+        self._calls = recorded_calls(encoder)
 
     def offer(self, scenario: Scenario, outputs: Sequence[Output]) -> None:
         """A scenario that has passed, with eager's slimmed outputs."""
@@ -87,15 +100,26 @@ class Recorder:
         recorded = [_recorded(step, output, options.logits == "last") for step, output in pairs]
         self._scenarios.append(RecordedScenario(scenario.name, recorded))
 
-    def finished(self, folder: Path, settings: SessionSettings, notes: list[str]) -> RecordedGraph | None:
-        """Replay the steps on the CPU, to find their bounds. `notes` learns of those that are left out."""
-        manifest, options = self._manifest, self._manifest.options
+    def _graph(self) -> RecordedGraph:
+        manifest, options, spec = self._manifest, self._manifest.options, self._manifest.spec
         states = [
-            RecordedState(slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:]))
-            for slot in manifest.spec.slots
+            RecordedState(slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:])) for slot in spec.slots
         ]
         bounds = Bounds(TOLERANCE[options.dtype].limit, _ON_GPU[options.dtype])
         graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", bounds, states, self._scenarios)
+        if spec.encoder is None:
+            return graph
+        return replace(
+            graph,
+            encoder=RecordedEncoder(manifest.file(encoder_component(spec.encoder)), self._calls),
+            lookup=manifest.file(EMBED_TOKENS) if options.inputs_embeds else None,
+            further_inputs=[further_input(port) for port in spec.extra_inputs if port.name != INPUT_IDS] or None,
+            position_axes=spec.position_axes or None,
+        )
+
+    def finished(self, folder: Path, settings: SessionSettings, notes: list[str]) -> RecordedGraph | None:
+        """Replay the steps on the CPU, to find their bounds. `notes` learns of those that are left out."""
+        manifest, options, graph = self._manifest, self._manifest.options, self._graph()
         results = replay(open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING)
         for result in results:
             if result.status == "failed" and (result.reason or not options.quantize):
@@ -106,9 +130,8 @@ class Recorder:
         errors = {result.name: result.error or 0.0 for result in results if result.status == "passed"}
         if noisy := [result.name for result in results if result.name not in errors]:
             notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
-        if not errors:
+        scenarios = _with_room(self._scenarios, errors)
+        encoder = graph.encoder and replace(graph.encoder, calls=_with_room(self._calls, errors))
+        if (options.generates and not scenarios) or (encoder and not encoder.calls):  # half a replay would mislead
             return None
-        usual = statistics.median_high(errors.values())  # a scenario that comes out better was lucky
-        room = {name: float(f"{_ROOM * max(error, usual):.2g}") for name, error in errors.items()}
-        scenarios = [replace(each, tolerance=room[each.name]) for each in self._scenarios if each.name in room]
-        return replace(graph, scenarios=scenarios)
+        return replace(graph, scenarios=scenarios, encoder=encoder)

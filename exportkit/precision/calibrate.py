@@ -17,6 +17,7 @@ from exportkit import progress
 from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
 from exportkit.precision.blocks import Blocks, compensation, restored, to_4_bits, to_8_bits
 from exportkit.precision.streaming import Streaming, Tensor, chunks_of
+from exportkit.tasks.batches import Batch
 
 _COLUMNS = 2048  # inputs whose correlations are kept together; this bounds the memory
 _PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
@@ -37,7 +38,7 @@ class Calibration:
         self.costs: dict[Weight, dict[Storage, float]] = {}
 
     @torch.enable_grad()
-    def run(self, ids: Tensor, measured: set[Weight], four_bits: set[Weight]) -> None:
+    def run(self, inputs: Batch, measured: set[Weight], four_bits: set[Weight]) -> None:
         """Measure the matrices in `measured`, and round those in `four_bits`."""
 
         def on_gradient(matrix: Matrix, gradient: Tensor) -> None:
@@ -46,15 +47,13 @@ class Calibration:
 
         model: transformers.PreTrainedModel = self._skeleton.model
         size = max(1, _PARAMETERS_PER_BATCH // sum(parameter.numel() for parameter in model.parameters()))
-        batches, generator = ids.split(size), torch.Generator().manual_seed(0)
+        batches, generator = inputs.split(size), torch.Generator().manual_seed(0)
         for number, batch in enumerate(batches, 1):
             progress.step(f"Measuring each matrix's sensitivity, batch {number} of {len(batches)}")
-            logits = Streaming(self._skeleton, on_gradient=on_gradient).run(batch)["logits"].flatten(0, 1)
-            if not logits.requires_grad:  # the model turns autograd off itself, so all tokens count alike
+            loss = batch.loss(Streaming(self._skeleton, on_gradient=on_gradient).run(batch), generator)
+            if not loss.requires_grad:  # the model turns autograd off itself, so all tokens count alike
                 break
-            # labels drawn from the model itself make the squared gradient an estimate of the KL's curvature
-            labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-            torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+            loss.backward()
         head = getattr(model.get_output_embeddings(), "weight", None)
 
         def on_input(matrix: Matrix, x: Tensor) -> None:
@@ -66,7 +65,7 @@ class Calibration:
                 raise _Done
 
         with suppress(_Done):
-            Streaming(self._skeleton, on_input=on_input).run(ids)
+            Streaming(self._skeleton, on_input=on_input).run(inputs)
 
     def _note(self, matrix: Matrix, gradient: Tensor) -> None:
         squares, weight = gradient.reshape(-1, gradient.shape[-1]).square(), matrix.weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,9 +22,10 @@ from exportkit.precision.bias import only_masks, within_half
 from exportkit.precision.streaming import Streaming, Tensor, chunks_of
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept, replace_lookups
 from exportkit.targets import group_query_attention as gqa
+from exportkit.tasks.batches import Batch
 
 LIMIT = float(np.finfo(np.float16).max) / 8  # other text may reach further than calibration did
-_ROWS = 2  # of calibration text at once, and four times that in all
+_ROWS, _BATCHES = 2, 4  # of calibration
 _CARRIERS = ("Split", "Reshape", "Transpose")
 
 
@@ -37,20 +39,19 @@ class Ranges:
     def note_product(self, matrix: Matrix, values: Tensor) -> None:
         self.products[matrix.weight] = max(self.products.get(matrix.weight, 0.0), _largest(values))
 
-    @property
-    def of_attention(self) -> float:
+    def of_attention(self, graph: Graph) -> float:
         """Where no cache could be measured, the projections bound it."""
-        return max(self.products.values(), default=0.0) if self.cache is None else self.cache
+        return max(self.products.values(), default=0.0) if self.cache is None or graph.is_encoder else self.cache
 
 
 def _largest(values: Tensor) -> float:
     return float(values.abs().max()) if values.numel() else 0.0
 
 
-def measure_ranges(skeleton: Skeleton, ids: Tensor) -> Ranges:
+def measure_ranges(skeleton: Skeleton, inputs: Batch) -> Ranges:
     ranges = Ranges()
     watching = partial(Streaming, skeleton, on_input=ranges.note_product, on_output=ranges.note_product)
-    for batch in ids[: 4 * _ROWS].split(_ROWS):
+    for batch in inputs.split(_ROWS)[:_BATCHES]:
         try:
             output = watching().run(batch, use_cache=True)
         except AttributeError:  # custom code whose cache methods are gone
@@ -61,10 +62,11 @@ def measure_ranges(skeleton: Skeleton, ids: Tensor) -> Ranges:
     return ranges
 
 
-def fitting_half(graph: Graph, ranges: Ranges) -> set[Weight]:
+def fitting_half(graphs: Sequence[Graph], ranges: Ranges) -> set[Weight]:
     """The weights that fp16 can hold, with all that passes through them. The summary names the others."""
+    graph = graphs[0]
     fitting, unseen, stays = set(), [], "computes" if graph.options.quantize else "stays"
-    for each in compressible(graph):
+    for each in compressible(graphs):
         if each.weight not in ranges.products and not each.is_table:
             unseen.append(each.weight)
             continue
@@ -78,10 +80,12 @@ def fitting_half(graph: Graph, ranges: Ranges) -> set[Weight]:
     return fitting
 
 
-def choose_half(graph: Graph, ranges: Ranges) -> Pass:
+def choose_half(graphs: Sequence[Graph], ranges: Ranges) -> Pass:
     """Give those weights fp16 storage. Returns the pass that stores them so."""
-    graph.storage |= dict.fromkeys(fitting_half(graph, ranges), Storage.FP16)
-    note_incompressible(graph)
+    storage = dict.fromkeys(fitting_half(graphs, ranges), Storage.FP16)
+    for graph in graphs:
+        graph.storage |= storage
+    note_incompressible(graphs)
     return partial(halve, ranges=ranges)
 
 
@@ -153,7 +157,9 @@ def halve(graph: Graph, ranges: Ranges) -> bool:
     for node in graph.nodes(Linear.OP_TYPE, *_CARRIERS):
         if _can_run_in_half(node):
             _run_in_half(graph, node)
-    if ranges.of_attention > LIMIT:
+    if graph.is_encoder and not graph.nodes(gqa.OP_TYPE):
+        return True
+    if ranges.of_attention(graph) > LIMIT:
         graph.note("The cache and attention stay in fp32: their values come near fp16's limit.")
     elif any(map(_has_bias_beside_sink, graph.nodes(gqa.OP_TYPE))):
         graph.note("The cache and attention stay in fp32: fp16 can't hold a bias beside attention sinks.")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from exportkit.loading.weights import Skeleton, Storage
 from exportkit.lowering.graph import Graph
@@ -16,33 +14,37 @@ from exportkit.precision.calibrate import Calibration
 from exportkit.precision.half import fitting_half, halve, measure_ranges
 from exportkit.precision.nbits import store_in_blocks
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept
+from exportkit.tasks.batches import Batch
 
 
 class Quantizer:
-    """Calibrates once. `allocation` may then be raised, and applied to another graph of the same skeleton."""
+    """Calibrates once. `allocation` may then be raised, and applied to other graphs of the same skeleton."""
 
-    def __init__(self, graph: Graph, skeleton: Skeleton, text: Callable[[], torch.Tensor], scratch: Path) -> None:
-        """`text` gives the token ids to calibrate on. The 4-bit blocks wait in `scratch` until they are written."""
-        matrices, options = compressible(graph), graph.options
+    def __init__(self, graphs: Sequence[Graph], skeleton: Skeleton, inputs: Callable[[], Batch], scratch: Path) -> None:
+        """`inputs` gives what to calibrate on. The 4-bit blocks wait in `scratch` until they are written."""
+        matrices, options = compressible(graphs), graphs[0].options
         self._is_calibrated = options.quantize == "int4" or options.max_kl is not None
         self._calibration = Calibration(skeleton, scratch)
         four_bits = {each.weight for each in matrices if options.quantize == "int4" and not each.is_table}
         if four_bits or options.max_kl:
-            self._calibration.run(text(), {each.weight for each in matrices}, four_bits)
+            self._calibration.run(inputs(), {each.weight for each in matrices}, four_bits)
         costs = self._calibration.costs
         narrowest = {each.weight: min(costs.get(each.weight, [Storage.INT8])) for each in matrices}
         self.allocation = Allocation(narrowest, costs)
         self.allocation.raise_most_sensitive()
-        self._ranges = measure_ranges(skeleton, text()) if options.dtype == "fp16" else None
+        self._ranges = measure_ranges(skeleton, inputs()) if options.dtype == "fp16" else None
 
-    def apply_to(self, graph: Graph) -> list[Pass]:
-        graph.storage = dict(self.allocation.storage)
-        note_incompressible(graph)
+    def apply_to(self, graphs: Sequence[Graph]) -> list[Pass]:
+        """The passes are for each of them. The first gets the notes."""
+        for each in graphs:
+            each.storage = dict(self.allocation.storage)
+        graph = graphs[0]
+        note_incompressible(graphs)
         if self._is_calibrated:
-            products = (each.weight for each in compressible(graph) if not each.is_table)
+            products = (each.weight for each in compressible(graphs) if not each.is_table)
             note_kept(graph, (weight for weight in products if weight not in self.allocation.costs), "8 bits", UNSEEN)
         graph.note(f"Of the matrices' weights: {self.allocation}.")
         in_blocks = partial(store_in_blocks, calibration=self._calibration)
         if self._ranges is None:
             return [partial(in_blocks, in_half=set())]
-        return [partial(in_blocks, in_half=fitting_half(graph, self._ranges)), partial(halve, ranges=self._ranges)]
+        return [partial(in_blocks, in_half=fitting_half(graphs, self._ranges)), partial(halve, ranges=self._ranges)]

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -18,7 +17,7 @@ from exportkit.loading.tables import forgetting, own_modules
 from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
 from exportkit.system.resources import release_freed_memory
-from exportkit.tasks.probe import call
+from exportkit.tasks.batches import Batch, Outputs
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
@@ -64,12 +63,10 @@ class Streaming(TorchFunctionMode):
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
         self._copies = WeakTensorKeyDictionary()  # each transpose or copy of a parameter, with its Matrix
 
-    def run(self, ids: Tensor, use_cache: bool = False) -> transformers.utils.ModelOutput:
-        ones = torch.ones_like(ids)
-        inputs = {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
+    def run(self, batch: Batch, use_cache: bool = False) -> Outputs:
         model, with_gradients = self._skeleton.model, self._on_gradient is not None
         with libraries_for(model), forgetting(own_modules(model)), torch.set_grad_enabled(with_gradients), self:
-            return call(model, None, **inputs, use_cache=use_cache)
+            return batch.run(model, use_cache)
 
     def _parameter(self, tensor: object) -> Weight | None:
         weight = self._skeleton.weight_of(tensor)

@@ -5,7 +5,7 @@ A table is a weight that is read a row at a time: an embedding, or the stacked m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -57,8 +57,19 @@ def _as_compressible(value: Value) -> Compressible | None:
     return Compressible(Matrix(weight_of(value), transposed[0]), is_table=bool(lookups(value)))
 
 
-def compressible(graph: Graph) -> list[Compressible]:
-    return [each for value in _parameters(graph) if (each := _as_compressible(value))]
+def _by_weight(graphs: Sequence[Graph]) -> dict[Weight, Compressible | None]:
+    """A weight has one storage, so every graph that reads it must allow that."""
+    uses: dict[Weight, Compressible | None] = {}
+    for value in (value for graph in graphs for value in _parameters(graph)):
+        own = _as_compressible(value)
+        earlier = uses.get(weight_of(value), own)
+        agree = own and earlier and own.matrix == earlier.matrix
+        uses[weight_of(value)] = (own if own and own.is_table else earlier) if agree else None
+    return uses
+
+
+def compressible(graphs: Sequence[Graph]) -> list[Compressible]:
+    return list(filter(None, _by_weight(graphs).values()))
 
 
 def note_kept(graph: Graph, weights: Iterable[Weight], storage: str, reason: str) -> None:
@@ -66,11 +77,11 @@ def note_kept(graph: Graph, weights: Iterable[Weight], storage: str, reason: str
         graph.note(f"Kept in {storage}, because {reason}: {some(names)}.")
 
 
-def note_incompressible(graph: Graph) -> None:
+def note_incompressible(graphs: Sequence[Graph]) -> None:
     """Name the other parameters that are matrices, with two long axes. A bias or a short convolution is none."""
-    others = (weight_of(value) for value in _parameters(graph) if not _as_compressible(value))
+    others = (weight for weight, use in _by_weight(graphs).items() if use is None)
     matrices = (weight for weight in others if sum(size >= BLOCK for size in weight.shape) > 1)
-    note_kept(graph, matrices, "fp32", "the model uses it other than in a plain product or lookup")
+    note_kept(graphs[0], matrices, "fp32", "the model uses it other than in a plain product or lookup")
 
 
 def replace_lookups(graph: Graph, table: Value, look_up: Callable[[Emitter, Value], Value]) -> None:

@@ -7,16 +7,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from exportkit.contract.recording import RecordedGraph, RecordedScenario, RecordedStep
+from exportkit.contract.recording import ExpectedOutput, RecordedCall, RecordedGraph, RecordedScenario, RecordedStep
 from exportkit.contract.report import Divergence, ScenarioResult, StepErrors
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS
 from exportkit.errors import brief
 from exportkit.runtime.device import Held
+from exportkit.runtime.recorded_inputs import for_step, made
 
 RunStep = Callable[[Mapping[str, Held]], Mapping[str, Held]]  # takes token ids, whatever the graph itself takes
+
+
+class Graphs(NamedTuple):
+    """A classifier or an embedder has only the second."""
+
+    decoder: RunStep | None
+    encoder: RunStep | None = None
 
 
 def _difference(logits: np.ndarray, step: RecordedStep) -> float:
@@ -32,14 +41,21 @@ def _difference(logits: np.ndarray, step: RecordedStep) -> float:
     return largest
 
 
-def replay_scenario(run: RunStep, graph: RecordedGraph, scenario: RecordedScenario, bound: float) -> ScenarioResult:
+def _step_inputs(graph: RecordedGraph, step: RecordedStep) -> dict[str, np.ndarray]:
+    given = {INPUT_IDS: step.input_ids, ATTENTION_MASK: step.attention_mask, POSITION_IDS: step.position_ids}
+    inputs = {name: np.array(values, np.int64) for name, values in given.items()}
+    if graph.position_axes:
+        inputs[POSITION_IDS] = np.stack([inputs[POSITION_IDS]] * graph.position_axes)
+    return inputs | {each.name: for_step(each, *inputs[INPUT_IDS].shape) for each in graph.further_inputs or ()}
+
+
+def _replay_scenario(run: RunStep, graph: RecordedGraph, scenario: RecordedScenario, bound: float) -> ScenarioResult:
     result = ScenarioResult(scenario.name, "passed")
     rows = len(scenario.steps[0].input_ids)
     past: dict[str, Held] = {state.past: np.zeros((rows, *state.empty_shape), state.dtype) for state in graph.states}
     for step in scenario.steps:
-        given = {INPUT_IDS: step.input_ids, ATTENTION_MASK: step.attention_mask, POSITION_IDS: step.position_ids}
         try:
-            outputs = run({name: np.array(values, np.int64) for name, values in given.items()} | past)
+            outputs = run({**_step_inputs(graph, step), **past})
             absolute = _difference(np.asarray(outputs[LOGITS]), step)
         except Exception as error:
             result.status, result.reason = "failed", f"{step.name} raised: {brief(error)}"
@@ -53,5 +69,34 @@ def replay_scenario(run: RunStep, graph: RecordedGraph, scenario: RecordedScenar
     return result
 
 
-def replay(run: RunStep, graph: RecordedGraph, bound: float) -> list[ScenarioResult]:
-    return [replay_scenario(run, graph, scenario, max(bound, scenario.tolerance)) for scenario in graph.scenarios]
+def _output_difference(output: np.ndarray, expected: ExpectedOutput) -> float:
+    if list(output.shape) != expected.shape:
+        return math.inf
+    differences = output.reshape(-1)[expected.indices] - np.array(expected.values)
+    return float(np.abs(differences).max()) if np.isfinite(differences).all() else math.inf
+
+
+def _replay_call(run: RunStep, call: RecordedCall, bound: float) -> ScenarioResult:
+    try:
+        outputs = run({each.name: made(each) for each in call.inputs})
+        absolute = {each.name: _output_difference(np.asarray(outputs[each.name]), each) for each in call.expected}
+    except Exception as error:
+        return ScenarioResult(call.name, "failed", f"the call raised: {brief(error)}")
+    errors = {each.name: absolute[each.name] / each.scale for each in call.expected}
+    result, worst = ScenarioResult(call.name, "passed"), max(errors, key=errors.__getitem__)
+    result.steps.append(StepErrors("call", errors))
+    if errors[worst] > bound:
+        result.status, result.divergence = "failed", Divergence("call", worst, None, errors[worst], absolute[worst])
+    return result
+
+
+def replay(graphs: Graphs, graph: RecordedGraph, bound: float, widened: bool = True) -> list[ScenarioResult]:
+    """`widened` takes a scenario's own bound where that is wider."""
+    results = []
+    for call in graph.calls:
+        assert graphs.encoder is not None
+        results.append(_replay_call(graphs.encoder, call, max(bound, call.tolerance) if widened else bound))
+    for each in graph.scenarios:
+        assert graphs.decoder is not None
+        results.append(_replay_scenario(graphs.decoder, graph, each, max(bound, each.tolerance) if widened else bound))
+    return results

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnxruntime import InferenceSession
@@ -13,13 +14,13 @@ from onnxruntime import InferenceSession
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.recording import RECORDING, RecordedGraph, read_recording
 from exportkit.contract.report import Report
-from exportkit.contract.signature import DECODER, INPUT_IDS, INPUTS_EMBEDS
+from exportkit.contract.signature import DECODER, INPUT_IDS, INPUTS_EMBEDS, encoder_component
 from exportkit.errors import InputError, ParityError
 from exportkit.runtime.device import DeviceSession, Held
-from exportkit.runtime.graph_file import exact_activations
+from exportkit.runtime.graph_file import GraphEdit, exact_activations
 from exportkit.runtime.providers import nodes_on_cpu
-from exportkit.runtime.replay import RunStep, replay, replay_scenario
-from exportkit.runtime.session import SessionSettings, open_sessions
+from exportkit.runtime.replay import Graphs, RunStep, replay
+from exportkit.runtime.session import SessionSettings, open_session, open_sessions, require_onnxruntime
 
 _NO_RECORDING = (
     f"has no recorded steps for this graph in {RECORDING}: it was exported with --no-check, or by an older exportkit, "
@@ -27,13 +28,42 @@ _NO_RECORDING = (
 )
 
 
+class Sessions(NamedTuple):
+    """Those of its graphs that a folder has."""
+
+    decoder: InferenceSession | None
+    embedder: InferenceSession | None
+    encoder: InferenceSession | None = None
+
+    @classmethod
+    def open(cls, folder: Path, manifest: Manifest, settings: SessionSettings, *edits: GraphEdit) -> Sessions:
+        require_onnxruntime(manifest.graph.min_onnxruntime)
+        spec, generates = manifest.spec.encoder, manifest.options.generates
+        encoder = open_session(folder / manifest.file(encoder_component(spec)), settings, *edits) if spec else None
+        decoder, embedder = open_sessions(folder, manifest, settings, *edits) if generates else (None, None)
+        return cls(decoder, embedder, encoder)
+
+    def graphs(self, manifest: Manifest) -> Graphs:
+        decoder = _onnx_steps(manifest, self.decoder, self.embedder) if self.decoder else None
+        return Graphs(decoder, DeviceSession(self.encoder, ()).run if self.encoder else None)
+
+    def fallbacks(self, settings: SessionSettings) -> dict[str, list[str]]:
+        nodes: dict[str, list[str]] = {}
+        for session in filter(None, (self.decoder, self.encoder)):
+            for kind, names in nodes_on_cpu(session, settings.names).items():
+                nodes.setdefault(kind, []).extend(names)
+        return nodes
+
+
 def _onnx_steps(manifest: Manifest, decoder: InferenceSession, embedder: InferenceSession | None) -> RunStep:
     device = DeviceSession(decoder, {slot.present for slot in manifest.spec.slots})
+    takes_ids = INPUT_IDS in manifest.components[DECODER].input_names
 
     def run(given: Mapping[str, Held]) -> Mapping[str, Held]:
         inputs = dict(given)
         if embedder:
-            (inputs[INPUTS_EMBEDS],) = embedder.run(None, {INPUT_IDS: inputs.pop(INPUT_IDS)})
+            ids = inputs[INPUT_IDS] if takes_ids else inputs.pop(INPUT_IDS)
+            (inputs[INPUTS_EMBEDS],) = embedder.run(None, {INPUT_IDS: ids})
         return device.run(inputs)
 
     return run
@@ -59,38 +89,50 @@ def _pt2_steps(folder: Path, manifest: Manifest, settings: SessionSettings) -> R
     return run
 
 
-def open_steps(folder: Path, manifest: Manifest, settings: SessionSettings) -> tuple[RunStep, dict[str, list[str]]]:
-    """A way to run the graph as it ships, and the nodes that fall back to the CPU."""
+def open_steps(folder: Path, manifest: Manifest, settings: SessionSettings) -> tuple[Graphs, dict[str, list[str]]]:
+    """A way to run the graphs as they ship, and the nodes that fall back to the CPU."""
     if manifest.options.format == "pt2":
-        return _pt2_steps(folder, manifest, settings), {}
-    decoder, embedder = open_sessions(folder, manifest, settings)
-    return _onnx_steps(manifest, decoder, embedder), nodes_on_cpu(decoder, settings.names)
+        return Graphs(_pt2_steps(folder, manifest, settings)), {}
+    sessions = Sessions.open(folder, manifest, settings)
+    return sessions.graphs(manifest), sessions.fallbacks(settings)
+
+
+def _recorded(folder: Path, manifest: Manifest) -> RecordedGraph | None:
+    graph = read_recording(folder, manifest.file(DECODER))
+    has = graph and (bool(graph.scenarios), bool(graph.encoder))
+    if has and has != (manifest.options.generates, bool(manifest.spec.encoder)):
+        raise InputError(f"{folder / RECORDING} is that of another export. Copy the folder again, or export again.")
+    return graph
 
 
 def _replayed(
-    folder: Path, manifest: Manifest, graph: RecordedGraph, run: RunStep, settings: SessionSettings
+    folder: Path, manifest: Manifest, graph: RecordedGraph, run: Graphs, settings: SessionSettings
 ) -> Report:
     bound = graph.tolerance.cpu if settings.is_cpu else graph.tolerance.gpu
     report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
     report.providers, report.variant = settings.names, manifest.options.variant
-    if (widest := max(scenario.tolerance for scenario in graph.scenarios)) > bound:
+    if (widest := max([each.tolerance for each in graph.scenarios] + [each.tolerance for each in graph.calls])) > bound:
         report.notes.append(f"The graph's own rounding gives some scenarios a wider bound, up to {widest}.")
         if manifest.options.quantize and report.passed and not settings.is_cpu:  # a kernel's fault can hide in those
-            exact = _onnx_steps(manifest, *open_sessions(folder, manifest, settings, exact_activations))
-            for each in graph.scenarios:
-                report.scenarios.append(replay_scenario(exact, graph, replace(each, name=f"{each.name}-exact"), bound))
+            exact = Sessions.open(folder, manifest, settings, exact_activations).graphs(manifest)
+            results = replay(exact, graph, bound, widened=False)
+            report.scenarios += [replace(each, name=f"{each.name}-exact") for each in results]
             report.notes.append("Those that end in -exact round no activations, and keep the tolerance.")
     return report
 
 
 def verify_folder(folder: Path, manifest: Manifest, settings: SessionSettings) -> Report:
-    graph = read_recording(folder, manifest.file(DECODER))
+    graph = _recorded(folder, manifest)
     if graph is None:
         raise InputError(f"{folder} {_NO_RECORDING}. Export it again, or run `exportkit check --provider`.")
     run, fallbacks = open_steps(folder, manifest, settings)
     report = _replayed(folder, manifest, graph, run, settings)
     report.fallbacks = fallbacks
-    report.notes.append("Only some logits are compared, after each token's mean difference is taken off.")
+    if graph.scenarios:
+        report.notes.append("Only some logits are compared, after each token's mean difference is taken off.")
+    if graph.encoder:
+        apart = ", and the decoder runs apart from it" if graph.scenarios else ""
+        report.notes.append(f"Only some of the results of {Path(graph.encoder.file).name} are compared{apart}.")
     if manifest.options.dtype != "fp32" or (manifest.options.quantize and settings.is_cpu):
         report.notes.append(
             "This graph's own rounding can hide a small fault. `exportkit check --provider` is stricter, and so is the "
@@ -103,15 +145,16 @@ def require_verified(
     folder: Path,
     manifest: Manifest,
     settings: SessionSettings,
-    decoder: InferenceSession,
+    decoder: InferenceSession | None,
     embedder: InferenceSession | None,
+    encoder: InferenceSession | None = None,
 ) -> None:
     """For `load`, on the sessions that it has opened."""
-    where, graph = " and ".join(settings.names), read_recording(folder, manifest.file(DECODER))
+    where, graph = " and ".join(settings.names), _recorded(folder, manifest)
     if graph is None:
         warnings.warn(f"Nothing shows that the graph is right on {where}. {folder} {_NO_RECORDING}.", stacklevel=4)
         return
-    report = _replayed(folder, manifest, graph, _onnx_steps(manifest, decoder, embedder), settings)
+    report = _replayed(folder, manifest, graph, Sessions(decoder, embedder, encoder).graphs(manifest), settings)
     if not report.passed:
         first = report.failures[0]
         raise ParityError(

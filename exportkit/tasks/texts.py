@@ -17,6 +17,18 @@ def read(name: str) -> str:
     return resources.files(__package__).joinpath(f"{name}.txt").read_text(encoding="utf-8")
 
 
+def passages(name: str, count: int) -> list[str]:
+    """The text in parts of as many words each."""
+    words = read(name).split()
+    size = len(words) // count
+    return [" ".join(words[number * size :][:size]) for number in range(count)]
+
+
+def label(tokenizer: transformers.PreTrainedTokenizerBase | None) -> str:
+    """Of the held-out text."""
+    return "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
+
+
 def _ids(name: str, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
     if tokenizer is not None:
         ids = torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
@@ -45,11 +57,10 @@ def held_out(
     tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec, stepwise: bool
 ) -> tuple[str, torch.Tensor]:
     """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
-    label = "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
     row = _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]
     lengths = range(1, row.shape[1] + 1)
     if stepwise:
         length = next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths))
     else:
         length = next((total for total in reversed(lengths) if not spec.refusal(1, total, total)), 0)
-    return label, row[:, : max(length, 1)]
+    return label(tokenizer), row[:, : max(length, 1)]

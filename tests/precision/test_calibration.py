@@ -9,6 +9,7 @@ import exportkit
 from exportkit.contract.manifest import Manifest
 from exportkit.loading.source import open_source
 from exportkit.precision.streaming import Streaming
+from exportkit.tasks.batches import Batch
 from models.tiny import tiny_model
 
 SPELLINGS = {
@@ -39,7 +40,7 @@ def test_streaming_sees_each_spelling_with_the_true_weights(tmp_path):
     assert skeleton.placeholders
     names, seen = respelled(skeleton.model, list(SPELLINGS.values())), {}
     run = Streaming(skeleton, on_input=lambda matrix, x: seen.update({matrix.weight: (matrix.shape, x.shape[-1])}))
-    assert_close(run.run(tokens(2, 5))["logits"], model(tokens(2, 5)).logits)
+    assert_close(run.run(Batch.of(tokens(2, 5)))["logits"], model(tokens(2, 5)).logits)
     for name in names:
         weight = skeleton.weights[name]
         assert seen[weight] == (weight.shape, weight.shape[1]), name

@@ -1,0 +1,60 @@
+"""KL divergence and top-1 agreement of a whole export, through all of its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exportkit.contract.report import Quality
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS
+from exportkit.parity.quality import agreement
+from exportkit.patching.engine import unpatched
+from exportkit.runtime.runner import Tensor
+from exportkit.tasks.batches import Batch, Outputs, WholeBatch
+from exportkit.tasks.whole_batches import DECODER_IDS
+
+Forward = Callable[[Batch], Outputs]
+
+
+@dataclass(frozen=True)
+class ExpectedOfWhole:
+    text: str  # says what the inputs are
+    batch: WholeBatch
+    log_probabilities: Tensor  # [predictions, vocab]
+    answer_from: int | None = None  # the first prediction of eager's own greedy answer, if it has one
+
+
+def _log_probabilities(forward: Forward, batch: WholeBatch) -> Tensor:
+    with torch.no_grad():
+        return torch.cat([row.predictions(forward(row)) for row in batch.split(1)]).float().log_softmax(-1)
+
+
+def expect_of_whole(eager: Forward, text: str, batch: WholeBatch) -> ExpectedOfWhole:
+    with unpatched():
+        return ExpectedOfWhole(text, batch, _log_probabilities(eager, batch))
+
+
+def expect_answer(eager: Forward, text: str, source: Tensor, start: list[int], count: int) -> ExpectedOfWhole:
+    """Eager's predictions over its own greedy answer to a source text."""
+    ids = torch.tensor([start])
+    while True:
+        inputs = {INPUT_IDS: source, ATTENTION_MASK: torch.ones_like(source), DECODER_IDS: ids}
+        batch = WholeBatch(inputs, torch.ones_like(ids, dtype=torch.bool))
+        predicted = expect_of_whole(eager, text, batch).log_probabilities
+        if ids.shape[1] >= len(start) + count - 1:
+            return ExpectedOfWhole(text, batch, predicted, len(start) - 1)
+        ids = torch.cat([ids, predicted[None, -1:].argmax(-1)], dim=1)
+
+
+def score_whole(model: Any, expected: ExpectedOfWhole) -> Quality:
+    """`model` is the folder as `load` opens it."""
+    length = expected.batch.counted.shape[1]
+
+    def forward(row: Batch) -> Outputs:
+        return {LOGITS: model(**row.inputs, logits_to_keep=length)[LOGITS]}
+
+    theirs = _log_probabilities(forward, expected.batch)
+    return agreement(expected.text, expected.log_probabilities, theirs, expected.answer_from)
