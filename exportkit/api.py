@@ -314,9 +314,9 @@ def load(
 
         return open_head(folder, manifest, settings)
     if manifest.options.has_parts:
-        from exportkit.runtime.whole import open_whole
+        from exportkit.runtime.whole import load_whole
 
-        return open_whole(folder, manifest, settings)
+        return load_whole(folder, manifest, settings, verify)
     from exportkit.runtime.model import ExportedModel
 
     return ExportedModel(folder, manifest, settings, verify)

@@ -138,7 +138,9 @@ def read_recording(folder: Path, file: str) -> RecordedGraph | None:
     try:
         recording = TypeAdapter(Recording).validate_python(json.loads(path.read_bytes()))
         graph = next((each for each in recording.graphs if each.file == file), None)
-        if recording.format_version != Recording.of(recording.graphs).format_version or (graph and not _compares_something(graph)):
+        if recording.format_version != Recording.of(recording.graphs).format_version or (
+            graph and not _compares_something(graph)
+        ):
             raise ValueError("it is not as exportkit writes it")
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({brief(error)}). Copy the folder again, or export again.") from error

@@ -31,14 +31,17 @@ from exportkit.parity.scenarios import SKIPPED, Scenario, scenarios_for, selecte
 from exportkit.parity.sessions import expose_sums, for_checking
 from exportkit.parity.turns import Subject, run_scenarios
 from exportkit.parity.weights.findings import Findings
-from exportkit.parity.whole.scenarios import whole_scenarios
+from exportkit.parity.whole.scenarios import WholeScenario, whole_scenarios
 from exportkit.parity.whole.turns import WholeCheck
+from exportkit.parity.whole_quality import WholeQuality
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner
+from exportkit.runtime.whole import open_whole
 from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import Probe, probe
+from exportkit.tasks.samples import Row
 from exportkit.tasks.whole import WholeSource
 
 if TYPE_CHECKING:
@@ -53,6 +56,11 @@ def _tokenizer(source: Source, path: Path) -> Tokenizer | None:
     if (path / MANIFEST).is_file():
         return beside() or source.tokenizer.loaded
     return source.tokenizer.loaded or beside()
+
+
+def _require_place_for(prompts: tuple[Prompt, ...], source: Source) -> None:
+    if prompts and isinstance(source, WholeSource) and source.config.is_encoder_decoder and source.modality != "text":
+        raise InputError(f"--prompts gives text, and the input of {source.name} is {source.modality}. Drop it.")
 
 
 def _encoded(source: Source, path: Path, prompts: tuple[Prompt, ...]) -> list[Encoded]:
@@ -99,6 +107,7 @@ class Checker:
         self.source, self.path, self.options = source, path, options
         self.settings = for_checking(source.parameter_count, providers)
         self._fallbacks: dict[str, list[str]] = {}
+        _require_place_for(options.prompts, source)
         self._prompts = _encoded(source, path, options.prompts)
         self._probe: Probe | None = None
         self._manifest: Manifest | None = None
@@ -131,7 +140,8 @@ class Checker:
             _require_same_shape(self._manifest.spec, spec, self.source.name)
             spec = self._manifest.spec
         last_only = bool(self._manifest and self._manifest.options.logits == "last")
-        for number, (_, ids) in enumerate(self._prompts, 1):
+        prompts = [] if spec.read_only else self._prompts  # they are then the encoder's
+        for number, (_, ids) in enumerate(prompts, 1):
             if (token := int(ids.max())) >= spec.token_count:
                 raise InputError(
                     f"Prompt {number} has token {token}, and the embedding table has only {spec.token_count} rows. "
@@ -143,10 +153,16 @@ class Checker:
                 )
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
-        token_ids = [each.ids for each in self._prompts]
+        token_ids = [each.ids for each in prompts]
         foreign, has_own_code = self._manifest is None, self._probed.has_own_code
-        others = [each.name for each in whole_scenarios(spec.encoder)] if spec.encoder else []
+        others = [each.name for each in self._whole_scenarios(spec)] if spec.encoder else []
         return scenarios_for(spec, self.options, token_ids, draw, foreign, has_own_code, others)
+
+    def _whole_scenarios(self, spec: DecoderSpec) -> list[WholeScenario]:
+        assert spec.encoder is not None
+        sources = enumerate(self._prompts if spec.read_only else (), 1)
+        own = (WholeScenario(f"prompt-{number}", (Row(0, text=each.text),)) for number, each in sources)
+        return [*whole_scenarios(spec.encoder), *own]
 
     def _add_whole(self, report: Report, reference: Callable[[], EagerRunner], is_rounded: bool) -> None:
         """The scenarios so far fed the decoder alone."""
@@ -156,7 +172,7 @@ class Checker:
         for result in report.scenarios:
             decoder = Path(manifest.file(DECODER)).stem
             result.divergence = result.divergence and replace(result.divergence, component=decoder)
-        scenarios = whole_scenarios(manifest.spec.encoder)
+        scenarios = self._whole_scenarios(manifest.spec)
         wanted = selected([each.name for each in scenarios], self.options)
         edits, tolerance = [exact_activations] if is_rounded else [], self._tolerance(manifest.options.dtype)
         check = WholeCheck(source, reference, self.path, manifest, self.settings, edits, tolerance, self.options.seed)
@@ -182,7 +198,9 @@ class Checker:
             self._fallbacks = nodes_on_cpu(runner.session, self.settings.names)  # type: ignore[attr-defined]
         return runner
 
-    def _report(self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None) -> Report:
+    def _report(
+        self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None, recorder: Recorder | None = None
+    ) -> Report:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
         report = Report(str(self.path), self.source.name, *subject.tolerance, gates=self.options.gates)
         report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
@@ -193,6 +211,10 @@ class Checker:
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
         if tie:
             self._add_weights(report, tie)
+        if recorder and report.passed and isinstance(self.source, WholeSource):
+            eager = reference()
+            recorder.offer_encoder(self.source.encoder(eager.model))
+            eager.close()
         with _measuring(report):
             self._add_prompts(report, deployed)
             is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
@@ -233,12 +255,28 @@ class Checker:
         ]
         if texts:
             progress.step("Comparing predictions on the prompts")
-            report.prompts = measure(self.open_eager, deployed, texts)
+            if self._manifest and self._manifest.spec.read_only:
+                report.prompts = self._whole_quality(self._manifest).of_answers(texts)
+            else:
+                report.prompts = measure(self.open_eager, deployed, texts)
+            if (encoder := self._manifest and self._manifest.spec.encoder) and encoder.feeds == "prompt":
+                report.notes.append(
+                    f"The prompts ran as text alone, so they show nothing of the {encoder.modality} encoder."
+                )
+
+    def _whole_quality(self, manifest: Manifest) -> WholeQuality:
+        assert isinstance(self.source, WholeSource)
+        return WholeQuality(
+            self.source, manifest.spec, self.open_eager, partial(open_whole, self.path, manifest, self.settings)
+        )
 
     def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
         from exportkit.tasks.texts import held_out
 
         progress.step("Measuring the quality")
+        if self._manifest and self._manifest.options.has_parts:
+            report.quality = self._whole_quality(self._manifest).of_held_out()
+            return
         if self._manifest:
             tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
             label, ids = held_out(tokenizer, self._manifest.spec, self._manifest.options.logits == "last")
@@ -305,7 +343,7 @@ class Checker:
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
         subject = Subject(exact, self._tolerance(options.dtype), inside, manifest, recorder.offer if recorder else None)
-        report = self._report(subject, opened, tie)
+        report = self._report(subject, opened, tie, recorder)
         report.variant = options.variant
         if options.runs_on.appends_by_row:
             report.notes.append(

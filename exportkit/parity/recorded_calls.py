@@ -1,6 +1,6 @@
 """Record eager's results for a graph without a state, on inputs that take a few bytes to state.
 
-The processor's samples give the sizes, the token ids, the masks and the grids. A formula replaces the pixels and sounds.
+The processor's samples give the sizes, the token ids, the masks and the grids. A formula replaces the rest.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from exportkit.contract.axes import SEQUENCE
 from exportkit.contract.port import Port
 from exportkit.contract.recording import ExpectedOutput, RecordedCall, RecordedInput
 from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK
+from exportkit.contract.spec import EncoderSpec
 from exportkit.patching.engine import unpatched
 from exportkit.runtime.recorded_inputs import made
 from exportkit.runtime.runner import Tensor
@@ -55,18 +56,18 @@ def _expected(name: str, output: Tensor, mask: Tensor | None) -> ExpectedOutput:
     return ExpectedOutput(name, list(output.shape), scale, indices.tolist(), list(map(short, values[indices].tolist())))
 
 
-def _call(encoder: Encoder, name: str, example: Mapping[str, Tensor]) -> RecordedCall:
-    described = [_described(port, example[port.name]) for port in encoder.spec.inputs]
-    inputs = {each.name: torch.from_numpy(made(each)) for each in described}
+def _call(encoder: Encoder, spec: EncoderSpec, name: str, example: Mapping[str, Tensor]) -> RecordedCall:
+    described = [_described(port, example[port.name]) for port in spec.inputs]
+    inputs = dict(example) | {each.name: torch.from_numpy(made(each)) for each in described}
     with unpatched(), torch.no_grad():
         outputs = encoder.module.encode(inputs)
     mask = outputs.get(ENCODER_MASK, inputs.get(ATTENTION_MASK))
     return RecordedCall(name, described, [_expected(*each, mask) for each in outputs.items() if each[1].numel()])
 
 
-def recorded_calls(encoder: Encoder) -> list[RecordedCall]:
-    """The cheapest example, and a batch if the graph takes one."""
+def recorded_calls(encoder: Encoder, spec: EncoderSpec) -> list[RecordedCall]:
+    """The cheapest example, and a batch if the graph takes one. `spec` is the graph's, which may ignore inputs."""
     first, *others = encoder.examples
     batch = next((each for each in others if len(next(iter(each.values()))) > 1), None)
-    calls = [_call(encoder, "encode", first)]
-    return calls if batch is None or encoder.spec.feeds == "prompt" else [*calls, _call(encoder, "encode-batch", batch)]
+    calls = [_call(encoder, spec, "encode", first)]
+    return calls if batch is None or spec.feeds == "prompt" else [*calls, _call(encoder, spec, "encode-batch", batch)]

@@ -16,7 +16,16 @@ from typing import TypeVar
 import torch
 
 from exportkit.contract.manifest import Manifest
-from exportkit.contract.recording import Bounds, Expected, RecordedCall, RecordedEncoder, RecordedGraph, RecordedScenario, RecordedState, RecordedStep
+from exportkit.contract.recording import (
+    Bounds,
+    Expected,
+    RecordedCall,
+    RecordedEncoder,
+    RecordedGraph,
+    RecordedScenario,
+    RecordedState,
+    RecordedStep,
+)
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encoder_component
 from exportkit.errors import ExportError
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
@@ -87,7 +96,8 @@ class Recorder:
 
     def offer_encoder(self, encoder: Encoder) -> None:
         """Of the eager model that the graph is compared with."""
-        self._calls = recorded_calls(encoder)
+        assert self._manifest.spec.encoder is not None
+        self._calls = recorded_calls(encoder, self._manifest.spec.encoder)
 
     def offer(self, scenario: Scenario, outputs: Sequence[Output]) -> None:
         """A scenario that has passed, with eager's slimmed outputs."""

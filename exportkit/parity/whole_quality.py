@@ -10,11 +10,14 @@ import torch
 
 from exportkit.contract.report import Quality
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS
+from exportkit.contract.spec import DecoderSpec
+from exportkit.parity.eager import EagerRunner
 from exportkit.parity.quality import agreement
 from exportkit.patching.engine import unpatched
 from exportkit.runtime.runner import Tensor
 from exportkit.tasks.batches import Batch, Outputs, WholeBatch
-from exportkit.tasks.whole_batches import DECODER_IDS
+from exportkit.tasks.whole import WholeSource
+from exportkit.tasks.whole_batches import DECODER_IDS, held_out, start_of_answer
 
 Forward = Callable[[Batch], Outputs]
 
@@ -37,7 +40,7 @@ def expect_of_whole(eager: Forward, text: str, batch: WholeBatch) -> ExpectedOfW
         return ExpectedOfWhole(text, batch, _log_probabilities(eager, batch))
 
 
-def expect_answer(eager: Forward, text: str, source: Tensor, start: list[int], count: int) -> ExpectedOfWhole:
+def _expect_answer(eager: Forward, text: str, source: Tensor, count: int, start: list[int]) -> ExpectedOfWhole:
     """Eager's predictions over its own greedy answer to a source text."""
     ids = torch.tensor([start])
     while True:
@@ -58,3 +61,29 @@ def score_whole(model: Any, expected: ExpectedOfWhole) -> Quality:
 
     theirs = _log_probabilities(forward, expected.batch)
     return agreement(expected.text, expected.log_probabilities, theirs, expected.answer_from)
+
+
+@dataclass(frozen=True)
+class WholeQuality:
+    """Eager goes first, and is closed before the export is opened."""
+
+    source: WholeSource
+    spec: DecoderSpec
+    open_eager: Callable[[], EagerRunner]
+    open_export: Callable[[], Any]
+
+    def _measure(self, expect: Callable[[Forward], list[ExpectedOfWhole]]) -> list[Quality]:
+        eager = self.open_eager()
+        expected = expect(lambda batch: batch.run(eager.model, use_cache=False))
+        eager.close()
+        model = self.open_export()
+        return [score_whole(model, each) for each in expected]
+
+    def of_held_out(self) -> Quality:
+        label, batch = held_out(self.source, self.spec)
+        return self._measure(lambda eager: [expect_of_whole(eager, label, batch)])[0]
+
+    def of_answers(self, texts: list[tuple[str, Tensor, int]]) -> list[Quality]:
+        """`texts` are each a label, the encoder's token ids, and how many greedy tokens to answer with."""
+        start = start_of_answer(self.source)
+        return self._measure(lambda eager: [_expect_answer(eager, *each, start) for each in texts])

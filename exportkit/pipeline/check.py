@@ -9,7 +9,7 @@ from pathlib import Path
 from exportkit import progress
 from exportkit.contract.manifest import PARITY, Manifest
 from exportkit.contract.options import CheckOptions, GraphOptions
-from exportkit.contract.recording import RECORDING, RECORDING_VERSION, Recording
+from exportkit.contract.recording import RECORDING, Recording
 from exportkit.contract.report import Report, failed_scenarios
 from exportkit.errors import ExportError, InputError, ParityError, brief
 from exportkit.loading.source import Source
@@ -81,15 +81,13 @@ def check_and_record(
         label(report, each.options)
         require_passed(report, each.options.generates)
         progress.step("Recording steps for `verify`")
-        if not each.spec.encoder and (
-            graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes)
-        ):
+        if graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes):
             recorded.append(graph)
         name = f"parity_{variant}.json" if number else PARITY
         (folder / name).write_text(report.to_json(graph="."), encoding="utf-8")
         manifest.other_files += [name] if number else []
     if recorded:
-        Recording(RECORDING_VERSION, recorded).write(folder)
+        Recording.of(recorded).write(folder)
         manifest.other_files.append(RECORDING)
     manifest.write(folder)
     return reports

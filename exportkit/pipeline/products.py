@@ -98,9 +98,8 @@ class Lowered:
     def store(self, job: Job, precision: Sequence[Pass] = ()) -> None:
         """Write the graph's files, unless that is done."""
         if not self.is_stored:
-            run_passes(self.graph, storage_passes(precision))
-            if self.encoder:
-                run_passes(self.encoder, storage_passes(()))
+            for graph in self.graphs:
+                run_passes(graph, storage_passes(precision))
             progress.step("Writing the weights")
             write_onnx(self.graphs, job.folder)
             if self.encoder:

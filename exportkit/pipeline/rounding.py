@@ -1,4 +1,4 @@
-"""What the stages that round weights need of each kind of model: inputs to calibrate on, and a measure of the result."""
+"""What rounding needs of each kind of model: inputs to calibrate on, and a measure of the result."""
 
 from __future__ import annotations
 

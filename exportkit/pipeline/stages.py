@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,19 +14,16 @@ from exportkit.contract.options import GraphOptions
 from exportkit.contract.report import Report
 from exportkit.errors import ParityError
 from exportkit.loading.source import Source
-from exportkit.loading.tokenizer import load_tokenizer
 from exportkit.loading.weights import Skeleton
 from exportkit.lowering.passes.order import run_passes, structure_passes
 from exportkit.lowering.tensors import weight_of
 from exportkit.lowering.translate import translate
 from exportkit.parity.compare import TOLERANCE
-from exportkit.parity.quality import Expected, score
 from exportkit.pipeline.products import Job, Lowered, Probed, Product, Traced
+from exportkit.pipeline.rounding import Measure, calibration_inputs, quality_measure
 from exportkit.precision.half import choose_half, measure_ranges
 from exportkit.precision.products import respell_products
 from exportkit.precision.quantizer import Quantizer
-from exportkit.precision.streaming import Streaming
-from exportkit.tasks import texts
 from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import probe
 from exportkit.tasks.trials import require_embeddings_suffice, with_loss_tried, with_padding_tried
@@ -90,33 +88,34 @@ def _translate(job: Job, traced: Traced) -> Lowered:
     return _lower_for_target(job, lowered) if job.options.runs_on.is_standard else lowered
 
 
+def _respell(lowered: Lowered) -> None:
+    for graph in lowered.graphs:
+        run_passes(graph, [respell_products])
+
+
 def _halve(job: Job, lowered: Lowered) -> Lowered:
-    run_passes(lowered.graph, [respell_products])
+    _respell(lowered)
     progress.step("Measuring the range of the activations")
-    ids = texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec)
-    lowered.store(job, [choose_half(lowered.graph, measure_ranges(lowered.traced.skeleton, ids))])
+    ranges = measure_ranges(lowered.traced.skeleton, calibration_inputs(job, lowered))
+    lowered.store(job, [choose_half(lowered.graphs, ranges)])
     return lowered
 
 
 def _quantize(job: Job, lowered: Lowered) -> Lowered:
-    tokenizer, spec = load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec
-    skeleton = lowered.traced.skeleton
-    run_passes(lowered.graph, [respell_products])
+    _respell(lowered)
     with tempfile.TemporaryDirectory(dir=job.folder.parent) as scratch:
-        quantizer = Quantizer(lowered.graph, skeleton, lambda: texts.calibration(tokenizer, spec), Path(scratch))
-        lowered.store(job, quantizer.apply_to(lowered.graph))
+        inputs = cache(partial(calibration_inputs, job, lowered))
+        quantizer = Quantizer(lowered.graphs, lowered.traced.skeleton, inputs, Path(scratch))
+        lowered.store(job, quantizer.apply_to(lowered.graphs))
         if job.options.max_kl is None:
             return lowered
-        label, ids = texts.held_out(tokenizer, spec, stepwise=job.options.logits == "last")
-        logits = Streaming(skeleton).run(ids)["logits"][0]
-        expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
-        return _within_budget(job, lowered, quantizer, expected, job.options.max_kl)
+        return _within_budget(job, lowered, quantizer, quality_measure(job, lowered), job.options.max_kl)
 
 
-def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, expected: Expected, budget: float) -> Lowered:
-    """Give matrices more bits, and write the graph anew, until its KL is low enough."""
+def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, measure: Measure, budget: float) -> Lowered:
+    """Give matrices more bits, and write the graphs anew, until the KL is low enough."""
     while True:
-        quality, allocation = score(lowered.runner(job), expected), str(quantizer.allocation)
+        quality, allocation = measure(lowered), str(quantizer.allocation)
         progress.step(f"KL {quality.kl:.4g} with {allocation}")
         if quality.kl <= budget:
             return lowered
@@ -127,8 +126,8 @@ def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, expected: E
                 Report("", job.source.name, *TOLERANCE["fp32"], quality=quality, max_kl=budget),
             )
         lowered = FUSED.run(job, STANDARD.run(job, lowered.traced))
-        run_passes(lowered.graph, [respell_products])
-        lowered.store(job, quantizer.apply_to(lowered.graph))
+        _respell(lowered)
+        lowered.store(job, quantizer.apply_to(lowered.graphs))
 
 
 def _in_fp32(options: GraphOptions) -> GraphOptions:

@@ -105,9 +105,7 @@ def _recorded(folder: Path, manifest: Manifest) -> RecordedGraph | None:
     return graph
 
 
-def _replayed(
-    folder: Path, manifest: Manifest, graph: RecordedGraph, run: Graphs, settings: SessionSettings
-) -> Report:
+def _replayed(folder: Path, manifest: Manifest, graph: RecordedGraph, run: Graphs, settings: SessionSettings) -> Report:
     bound = graph.tolerance.cpu if settings.is_cpu else graph.tolerance.gpu
     report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
     report.providers, report.variant = settings.names, manifest.options.variant

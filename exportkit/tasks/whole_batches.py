@@ -87,5 +87,7 @@ def calibration(source: WholeSource, spec: DecoderSpec) -> WholeBatch:
 def held_out(source: WholeSource, spec: DecoderSpec) -> tuple[str, WholeBatch]:
     """What the inputs are, and the inputs."""
     text = texts.label(source.tokenizer.loaded)
-    label = f"{text} after synthetic {kind}" if (kind := _KINDS.get(source.modality)) else f"{text} as source and answer"
+    label = (
+        f"{text} after synthetic {kind}" if (kind := _KINDS.get(source.modality)) else f"{text} as source and answer"
+    )
     return label, _batch(source, spec, texts.passages("held_out", len(_PICTURES)), _HELD_OUT_WORDS, _HELD_OUT_SEED)
