@@ -311,8 +311,12 @@ def load(
     settings = SessionSettings(find_providers(providers), threads)
     if not manifest.options.generates:
         from exportkit.runtime.heads import open_head
+        from exportkit.runtime.verify import require_verified
 
-        return open_head(folder, manifest, settings)
+        head = open_head(folder, manifest, settings)
+        if verify and not settings.is_cpu:
+            require_verified(folder, manifest, settings, None, None, head.encoder_runner.session)
+        return head
     if manifest.options.has_parts:
         from exportkit.runtime.whole import load_whole
 

@@ -211,16 +211,23 @@ class Checker:
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
         if tie:
             self._add_weights(report, tie)
-        if recorder and report.passed and isinstance(self.source, WholeSource):
-            eager = reference()
-            recorder.offer_encoder(self.source.encoder(eager.model))
-            eager.close()
+        self._record_encoder(report, reference, recorder)
         with _measuring(report):
             self._add_prompts(report, deployed)
             is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
             if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
                 self._add_quality(report, deployed)
         return report
+
+    def _record_encoder(self, report: Report, reference: Callable[[], EagerRunner], recorder: Recorder | None) -> None:
+        source = self.source
+        if recorder and report.passed and isinstance(source, WholeSource | HeadSource):
+            eager = reference()
+            part, spec = eager.model, self._probed.spec
+            recorder.offer_encoder(
+                source.encoder(part, spec) if isinstance(source, HeadSource) else source.encoder(part)
+            )
+            eager.close()
 
     def _add_weights(self, report: Report, tie: Tie) -> None:
         if self.options.tolerance or any(failure.divergence for failure in report.failures):
@@ -315,7 +322,7 @@ class Checker:
             tie.compare_fingerprints(self.source.skeleton(), manifest.weights)
         return self._of_folder(manifest, tie)
 
-    def _of_head(self, manifest: Manifest, tie: Tie | None) -> Report:
+    def _of_head(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None) -> Report:
         """A classifier or an embedder, which has no cache and so no steps."""
         tolerance, is_rounded = self._tolerance(manifest.options.dtype), bool(tie and tie.contents.matrices)
         report = Report(str(self.path), self.source.name, *tolerance, gates=self.options.gates)
@@ -327,6 +334,7 @@ class Checker:
         report.providers, report.fallbacks = self.settings.names, check.fallbacks
         if tie:
             self._add_weights(report, tie)
+        self._record_encoder(report, reference, recorder)
         is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
         if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
             with _measuring(report):
@@ -337,7 +345,7 @@ class Checker:
     def _of_folder(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None = None) -> Report:
         self._manifest, options = manifest, manifest.options
         if not options.generates:
-            return self._of_head(manifest, tie)
+            return self._of_head(manifest, tie, recorder)
         self._with_hidden = options.hidden_states
         opened = partial(open_folder, self.path, manifest, self.settings)
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened

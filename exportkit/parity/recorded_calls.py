@@ -5,22 +5,22 @@ The processor's samples give the sizes, the token ids, the masks and the grids. 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 
 from exportkit.cache.context import stand_in_context
 from exportkit.contract.axes import SEQUENCE
 from exportkit.contract.port import Port
 from exportkit.contract.recording import ExpectedOutput, RecordedCall, RecordedInput
-from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK
-from exportkit.contract.spec import EncoderSpec
+from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK, INPUT_IDS
+from exportkit.contract.spec import DecoderSpec, EncoderSpec
 from exportkit.patching.engine import unpatched
 from exportkit.runtime.recorded_inputs import made
 from exportkit.runtime.runner import Tensor
-from exportkit.tasks.part import Encoder
+from exportkit.tasks.heads import as_inputs
+from exportkit.tasks.part import Encoder, Tensors
 
 _SAMPLED = 192  # values of one output
+_TEXTS = ((1, 13), (2, 40))  # rows and tokens
 _MOST_RUNS = 256  # in an input of floating point that is no picture or sound, such as a mask
 
 
@@ -56,7 +56,7 @@ def _expected(name: str, output: Tensor, mask: Tensor | None) -> ExpectedOutput:
     return ExpectedOutput(name, list(output.shape), scale, indices.tolist(), list(map(short, values[indices].tolist())))
 
 
-def _call(encoder: Encoder, spec: EncoderSpec, name: str, example: Mapping[str, Tensor]) -> RecordedCall:
+def _call(encoder: Encoder, spec: EncoderSpec, name: str, example: Tensors) -> RecordedCall:
     described = [_described(port, example[port.name]) for port in spec.inputs]
     inputs = dict(example) | {each.name: torch.from_numpy(made(each)) for each in described}
     with unpatched(), torch.no_grad():
@@ -65,9 +65,27 @@ def _call(encoder: Encoder, spec: EncoderSpec, name: str, example: Mapping[str, 
     return RecordedCall(name, described, [_expected(*each, mask) for each in outputs.items() if each[1].numel()])
 
 
-def recorded_calls(encoder: Encoder, spec: EncoderSpec) -> list[RecordedCall]:
-    """The cheapest example, and a batch if the graph takes one. `spec` is the graph's, which may ignore inputs."""
-    first, *others = encoder.examples
+def _texts(decoder: DecoderSpec, spec: EncoderSpec) -> list[Tensors]:
+    """For a classifier or an embedder, whose trace saw only one token: a row, and a batch with padding."""
+    examples: list[Tensors] = []
+    for rows, most in _TEXTS[:1] if spec.takes_one_row else _TEXTS:
+        fitting = (
+            each for each in range(min(most, decoder.limit or most), 0, -1) if not decoder.refusal(rows, each, each)
+        )
+        length = next(fitting, 1)
+        ids = torch.randint(decoder.token_count, (rows, length), generator=torch.Generator().manual_seed(rows))
+        inputs = as_inputs(spec, ids)
+        inputs[ATTENTION_MASK][1:, length // 2 + 1 :] = 0
+        inputs[INPUT_IDS] = ids.masked_fill(inputs[ATTENTION_MASK] == 0, (spec.pad_token_id or 0) % decoder.token_count)
+        examples.append(inputs)
+    return examples
+
+
+def recorded_calls(encoder: Encoder, decoder: DecoderSpec) -> list[RecordedCall]:
+    """The cheapest example, and a batch if the graph takes one. `decoder` is the export's spec."""
+    spec = decoder.encoder
+    assert spec is not None
+    first, *others = encoder.examples if spec.feeds else _texts(decoder, spec)
     batch = next((each for each in others if len(next(iter(each.values()))) > 1), None)
     calls = [_call(encoder, spec, "encode", first)]
     return calls if batch is None or spec.feeds == "prompt" else [*calls, _call(encoder, spec, "encode-batch", batch)]

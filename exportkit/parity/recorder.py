@@ -96,8 +96,7 @@ class Recorder:
 
     def offer_encoder(self, encoder: Encoder) -> None:
         """Of the eager model that the graph is compared with."""
-        assert self._manifest.spec.encoder is not None
-        self._calls = recorded_calls(encoder, self._manifest.spec.encoder)
+        self._calls = recorded_calls(encoder, self._manifest.spec)
 
     def offer(self, scenario: Scenario, outputs: Sequence[Output]) -> None:
         """A scenario that has passed, with eager's slimmed outputs."""

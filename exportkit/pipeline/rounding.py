@@ -6,23 +6,34 @@ from collections.abc import Callable
 
 from exportkit.contract.report import Quality
 from exportkit.loading.tokenizer import load_tokenizer
+from exportkit.parity.heads.quality import expect_head, passages, score_head
 from exportkit.parity.quality import Expected, score
 from exportkit.parity.sessions import for_checking
 from exportkit.parity.whole_quality import expect_of_whole, score_whole
 from exportkit.pipeline.products import Job, Lowered
 from exportkit.precision.streaming import Streaming
+from exportkit.runtime.encoder import EncoderRunner
 from exportkit.runtime.whole import open_whole
 from exportkit.tasks import texts, whole_batches
-from exportkit.tasks.batches import Batch
+from exportkit.tasks.batches import Batch, HeadBatch
+from exportkit.tasks.heads import as_inputs
 from exportkit.tasks.whole import WholeSource
 
 Measure = Callable[[Lowered], Quality]  # of graphs that are stored
+
+_LONGEST_ROW = 1024  # tokens
 
 
 def calibration_inputs(job: Job, lowered: Lowered) -> Batch:
     if isinstance(job.source, WholeSource):
         return whole_batches.calibration(job.source, lowered.graph.spec)
-    return Batch.of(texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), lowered.graph.spec))
+    spec = lowered.graph.spec
+    ids = texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), spec)
+    if spec.encoder is None:
+        return Batch.of(ids)
+    if spec.encoder.takes_one_row:
+        ids = ids.view(1, -1)[:, : min(spec.limit or _LONGEST_ROW, _LONGEST_ROW)]
+    return HeadBatch(as_inputs(spec.encoder, ids))
 
 
 def _of_decoder(job: Job, lowered: Lowered) -> Measure:
@@ -44,6 +55,23 @@ def _of_whole(job: Job, source: WholeSource, lowered: Lowered) -> Measure:
     return measure
 
 
+def _of_head(job: Job, lowered: Lowered) -> Measure:
+    spec, eager = lowered.graph.spec.encoder, Streaming(lowered.traced.skeleton)
+    assert spec is not None
+    tokenizer = load_tokenizer(job.folder, job.source.trust_remote_code)
+    label, ids = texts.held_out(tokenizer, lowered.graph.spec, stepwise=False)
+    expected = expect_head(lambda call: eager.run(HeadBatch(call)), spec, label, passages(ids))
+
+    def measure(stored: Lowered) -> Quality:
+        manifest = job.manifest(stored.graph.spec, stored.graph.facts)
+        runner = EncoderRunner(job.folder, manifest, for_checking(job.source.parameter_count))
+        return score_head(runner.run, spec, expected)
+
+    return measure
+
+
 def quality_measure(job: Job, lowered: Lowered) -> Measure:
     """On the inputs that the check will measure it on."""
-    return _of_whole(job, job.source, lowered) if isinstance(job.source, WholeSource) else _of_decoder(job, lowered)
+    if isinstance(job.source, WholeSource):
+        return _of_whole(job, job.source, lowered)
+    return _of_decoder(job, lowered) if job.options.generates else _of_head(job, lowered)

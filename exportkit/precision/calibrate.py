@@ -54,7 +54,7 @@ class Calibration:
             if not loss.requires_grad:  # the model turns autograd off itself, so all tokens count alike
                 break
             loss.backward()
-        head = getattr(model.get_output_embeddings(), "weight", None)
+        head = getattr(getattr(model, "whole", model).get_output_embeddings(), "weight", None)
 
         def on_input(matrix: Matrix, x: Tensor) -> None:
             if matrix.weight in measured and matrix.weight not in self.costs and x.numel():

@@ -57,14 +57,13 @@ class Sessions(NamedTuple):
 
 def _onnx_steps(manifest: Manifest, decoder: InferenceSession, embedder: InferenceSession | None) -> RunStep:
     device = DeviceSession(decoder, {slot.present for slot in manifest.spec.slots})
-    takes_ids = INPUT_IDS in manifest.components[DECODER].input_names
+    names = manifest.components[DECODER].input_names
 
     def run(given: Mapping[str, Held]) -> Mapping[str, Held]:
         inputs = dict(given)
         if embedder:
-            ids = inputs[INPUT_IDS] if takes_ids else inputs.pop(INPUT_IDS)
-            (inputs[INPUTS_EMBEDS],) = embedder.run(None, {INPUT_IDS: ids})
-        return device.run(inputs)
+            (inputs[INPUTS_EMBEDS],) = embedder.run(None, {INPUT_IDS: inputs[INPUT_IDS]})
+        return device.run({name: inputs[name] for name in names})
 
     return run
 

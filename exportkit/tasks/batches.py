@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, POSITION_IDS
 from exportkit.errors import InputError
 from exportkit.system.items import split_items
 from exportkit.tasks.probe import call
@@ -71,6 +71,23 @@ class WholeBatch(Batch):
 
     def predictions(self, outputs: Outputs) -> Tensor:
         return outputs[LOGITS][:, -self.counted.shape[1] :][self.counted]
+
+
+@dataclass(frozen=True)
+class HeadBatch(Batch):
+    """For a classifier or an embedder. Any token may be a text's last, so the states of all of them count."""
+
+    def run(self, model: Any, use_cache: bool) -> Outputs:
+        """`model` is a `HeadPart`."""
+        states: list[Tensor] = []
+        with model.whole.base_model.register_forward_hook(lambda _, args, output: states.append(output[0])):
+            outputs = model.encode(self.inputs)
+        return {**outputs, LAST_HIDDEN_STATE: states[0]} if states else outputs
+
+    def loss(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
+        """A random direction makes the squared gradient an estimate of how far the states turn."""
+        states = torch.nn.functional.normalize(outputs.get(LAST_HIDDEN_STATE, outputs.get(LOGITS)), dim=-1)
+        return (states * torch.randn(states.shape, generator=generator)).sum()
 
 
 def _is_float(value: object) -> bool:

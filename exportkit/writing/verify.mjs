@@ -69,6 +69,7 @@ export async function verify(model, Tensor, options = {}) {
   const session = model.sessions?.model ?? model;
   if (!session.run) throw new TypeError("Pass a model or an InferenceSession. Of a pipeline, pass its `model`.");
   const { format_version: version, graphs } = options.recording ?? (await recordedSteps());
+  if (version === 2) throw new Error("This module replays only a text decoder. Run `exportkit verify` on this folder.");
   if (version !== 1) throw new Error("These recorded steps are not for this module. Use the two from one export.");
   const dtype = session.config?.dtype ?? options.dtype ?? (graphs.length === 1 ? graphs[0].dtype : undefined);
   if (!dtype) throw new Error(`Pass this session's dtype: one of ${graphs.map((each) => each.dtype)}.`);

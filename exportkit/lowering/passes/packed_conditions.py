@@ -63,6 +63,8 @@ def establish_packing(graph: Graph) -> list[Value]:
     """Raises Refusal, with the reason. Returns all that the rest reads of the mask: its part for the new tokens."""
     spec, mask = graph.spec, graph.inputs[ATTENTION_MASK]
     require(spec.is_plain, "its cache holds more than keys and values")
+    require(not spec.read_only, "it has cross-attention")
+    require(not spec.position_axes, "a token has several positions")
     for refused in graph.refusals:
         require(refused.node not in graph.attention_layers, refused.reason)
     require(spec.splits_calls, "its code depends on the size of a call")
