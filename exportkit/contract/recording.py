@@ -56,7 +56,7 @@ class RecordedState:
 
 @dataclass(frozen=True)
 class RecordedInput:
-    """Its values are in row-major order. Without `runs`, value number i is sin(i)."""
+    """Its values are in row-major order. Without `runs`, value number i is sin(i) / 4."""
 
     name: str
     dtype: str

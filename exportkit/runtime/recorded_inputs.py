@@ -12,7 +12,7 @@ from exportkit.contract.recording import RecordedInput
 def made(described: RecordedInput, shape: list[int] | None = None) -> np.ndarray:
     shape = described.shape if shape is None else shape
     if described.runs is None:
-        return np.sin(np.arange(math.prod(shape))).astype(described.dtype).reshape(shape)
+        return (np.sin(np.arange(math.prod(shape))) / 4).astype(described.dtype).reshape(shape)
     values, counts = zip(*described.runs, strict=True)
     return np.resize(np.repeat(values, counts).astype(described.dtype), shape)
 

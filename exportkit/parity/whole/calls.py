@@ -32,6 +32,15 @@ class Call:
     mask: Tensor | None  # of the decoder's tokens so far
 
 
+def _clear_padding(state: State, spec: DecoderSpec, mask: Tensor | None) -> None:
+    """Cross-attention reads nothing of its source's padding, where rounding is also ten times as large."""
+    for slot in spec.read_only:
+        if mask is not None and slot.key in state:
+            by_token = state[slot.key].movedim(slot.shape.index(None) + 1, 1)
+            if by_token.shape[:2] == mask.shape:
+                by_token[mask == 0] = 0
+
+
 @contextmanager
 def recording(model: torch.nn.Module, spec: DecoderSpec, followed: Sequence[Call] = ()) -> Iterator[list[Call]]:
     calls: list[Call] = []
@@ -42,7 +51,9 @@ def recording(model: torch.nn.Module, spec: DecoderSpec, followed: Sequence[Call
         mask = given.get("decoder_attention_mask" if spec.read_only else ATTENTION_MASK)
         if len(calls) < len(followed):
             output[LOGITS][:, -1] = followed[len(calls)].logits[:, -1]
-        calls.append(Call(logits, {key: each.clone() for key, each in state.items()}, mask))
+        kept = {key: each.clone() for key, each in state.items()}
+        _clear_padding(kept, spec, given.get(ATTENTION_MASK))
+        calls.append(Call(logits, kept, mask))
 
     with model.register_forward_hook(note, with_kwargs=True):
         yield calls
