@@ -69,7 +69,7 @@ def why_it_cannot_run(config: dict[str, Any], spec: DecoderSpec, options: GraphO
 def stand_in(config: dict[str, Any], spec: DecoderSpec) -> dict[str, Any] | None:
     """A config under which it feeds these states, if the model's own is none."""
     if spec.encoder:
-        changes = parts.changes(config, spec) if spec.encoder.feeds else {}
+        changes = parts.changes(config, spec)
         kept = {key: value for key, value in config.items() if "model_type" not in changes or key != "architectures"}
         return kept | changes | {"configuration_files": [TRANSFORMERS_CONFIG]} if changes else None
     count = 1 + max(int(slot.alias.split(".")[1]) if slot.alias else slot.layer for slot in spec.slots)

@@ -67,6 +67,8 @@ def limits(spec: DecoderSpec) -> list[str]:
 
 def changes(config: Config, spec: DecoderSpec) -> Config:
     """What its config must say otherwise than the model's own."""
+    if _encoder(spec).feeds is None:  # it has a classifier's class for few decoders, and BERT's takes any graph
+        return {"model_type": "bert"}
     model_type, count = str(_type_for(config, spec)), 1 + max(slot.layer for slot in spec.slots)
     wanted: Config = {"model_type": model_type}
     if spec.read_only:

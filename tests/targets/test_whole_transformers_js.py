@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from helpers import assert_close
 
 import exportkit
 from benchmarks.peers import CACHE
 from exportkit.tasks.pictures import picture
 from exportkit.tasks.samples import Row, sample
+from models.heads import CLASSIFIER, tiny_head_model
 from models.seq2seq import tiny_seq2seq_model
 
 pytestmark = pytest.mark.interop
@@ -34,7 +36,7 @@ if (source) {
   Object.assign(inputs, others);
 }
 const model = await library[kind].from_pretrained(folder, { local_files_only: true });
-const output = await model.generate({ ...inputs, ...settings });
+const output = model.can_generate ? await model.generate({ ...inputs, ...settings }) : (await model(inputs)).logits;
 console.log(JSON.stringify(output.tolist().map((row) => row.map(Number))));
 """
 SETTINGS = {"max_new_tokens": 10, "do_sample": False}
@@ -101,3 +103,13 @@ def test_a_type_that_it_does_not_know_as_a_variant(out):
     assert json.loads((out / "config.json").read_text())["model_type"] == "t5"
     assert generated(out, "AutoModelForSeq2SeqLM", inputs) == expected.tolist()
     assert exportkit.load(out).generate(**inputs, **SETTINGS, num_beams=1).equal(expected)
+
+
+def test_a_classifier(out):
+    model = tiny_head_model("llama", CLASSIFIER)
+    exportkit.export(model, out, task=CLASSIFIER, target="web", check=False)
+    inputs = {"input_ids": torch.tensor([[5, 9, 7], [8, 6, 0]]), "attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
+    expected = model(**inputs).logits
+    assert_close(torch.tensor(generated(out, "AutoModelForSequenceClassification", inputs)), expected)
+    assert_close(exportkit.load(out)(**inputs).logits, expected)
+    assert transformers.AutoConfig.from_pretrained(out).model_type == "llama"

@@ -12,6 +12,7 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.attention_pattern import recognise_attention
+from exportkit.lowering.passes.browser_inputs import count_own_tokens, take_pixel_mask_as_booleans
 from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
 from exportkit.lowering.passes.cross_state import compute_cross_state_once
@@ -19,7 +20,6 @@ from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.full_attention import fuse_full_attention
 from exportkit.lowering.passes.layouts import cancel_layouts
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
-from exportkit.lowering.passes.own_tokens import count_own_tokens
 from exportkit.lowering.passes.packed_attention import fuse_packed_attention
 from exportkit.lowering.passes.packing import pack_projections
 from exportkit.lowering.passes.rotary import fuse_rotations
@@ -71,7 +71,7 @@ def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
     stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights]
     for_devices: list[Pass] = [avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
-    return [*stored, compute_cross_state_once, *for_devices, count_own_tokens]
+    return [*stored, compute_cross_state_once, *for_devices, take_pixel_mask_as_booleans, count_own_tokens]
 
 
 def _name(each: Pass) -> str:
