@@ -96,7 +96,8 @@ def test_smolvlm_with_its_own_processor(out):
 
 def test_a_type_that_it_does_not_know_as_a_variant(out):
     model, tokenizer = tiny_seq2seq_model("pegasus")
-    model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    model.generation_config.forced_eos_token_id = model.config.forced_eos_token_id = None
     exportkit.export(model, out, tokenizer=tokenizer, target="web", variant="fp32", check=False)
     inputs = {"input_ids": torch.arange(5, 19).view(2, 7), "attention_mask": torch.tensor([[1] * 7, [1] * 4 + [0] * 3])}
     expected = model.generate(**inputs, **SETTINGS, num_beams=1)
