@@ -22,6 +22,7 @@ FORMAT_VERSION = 2
 MANIFEST = "exportkit.json"
 PARITY = "parity.json"
 TRANSFORMERS_CONFIG = "config.4.0.0.json"  # the model's own, where config.json had to change for transformers.js
+SENTENCE_MODULES = "modules.json"  # sentence-transformers' list, which no runtime of ours reads
 _REQUIRED = ("config.json", "generation_config.json", TRANSFORMERS_CONFIG)
 
 
@@ -222,7 +223,7 @@ class Manifest:
 
     def verify_settings(self, folder: Path) -> None:
         for name in self.other_files:
-            if name in _REQUIRED or (name.endswith(".json") and (folder / name).exists()):
+            if name in _REQUIRED or (name.endswith(".json") and name != SENTENCE_MODULES and (folder / name).exists()):
                 read_json(folder / name)
 
 

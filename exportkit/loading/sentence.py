@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from exportkit.contract.manifest import SENTENCE_MODULES as MODULES
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import CONFIG, Checkpoint
 from exportkit.loading.pooling import POOLINGS, Dense, Normalize, SentenceHead
 from exportkit.loading.stored import stored_tensors
 from exportkit.system.files import plain_bytes, read_json, require_inside
 
-MODULES = "modules.json"
 _MODEL_SETTINGS, _TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WAY_OUT = (
@@ -57,6 +57,7 @@ _MODEL: Known = {
     **{"truncate_dim": int, "model_type": ("SentenceTransformer",)},
 }
 _HIDDEN_STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
+_OF_TEXT = ("text", "message")  # among the modalities
 # These act on the text, before the graph.
 _ON_TEXT = ("max_seq_length", "query_length", "document_length", "do_lower_case", "prompts", "default_prompt_name")
 _ON_TOKENIZER = ("tokenizer_args", "processor_kwargs", "processing_kwargs")
@@ -71,7 +72,7 @@ class Sentence:
     def write(self, folder: Path) -> None:
         for name, path in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(plain_bytes(path))
+            (folder / name).write_bytes(plain_bytes(path) if path.suffix == ".json" else path.read_bytes())
 
 
 def is_sentence_model(checkpoint: Checkpoint) -> bool:
@@ -137,8 +138,9 @@ class _Reader:
 
     def transformer(self) -> dict[str, Any]:
         settings = self.settings(_TRANSFORMER_SETTINGS, _TRANSFORMER)
-        if (modalities := settings.get("modality_config")) not in (None, {"text": _HIDDEN_STATES}):
-            raise _refusal(self.files[_TRANSFORMER_SETTINGS], "modality_config", modalities)
+        for modality, call in settings.get("modality_config", {}).items():
+            if modality in _OF_TEXT and not (isinstance(call, dict) and _HIDDEN_STATES.items() <= call.items()):
+                raise _refusal(self.files[_TRANSFORMER_SETTINGS], f"modality_config.{modality}", call)
         return settings
 
     def pooling(self, folder: str) -> tuple[list[str], bool]:
@@ -173,7 +175,10 @@ class _Reader:
 def _notes(settings: Mapping[str, Any], include_prompt: bool) -> list[str]:
     settings = {**settings, "prompts": {name: text for name, text in settings.get("prompts", {}).items() if text}}
     notes = []
-    if stated := [f"{name} {settings[name]!r}" for name in (*_ON_TEXT, *_ON_TOKENIZER) if settings.get(name)]:
+    stated = [f"{name} {settings[name]!r}" for name in (*_ON_TEXT, *_ON_TOKENIZER) if settings.get(name)]
+    if "message" in settings.get("modality_config", {}):
+        stated.append("the chat template")
+    if stated:
         notes.append(
             f"The graph takes token ids. Apply to the text what sentence-transformers would: {'; '.join(stated)}."
         )
