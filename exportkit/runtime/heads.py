@@ -27,13 +27,15 @@ from exportkit.runtime.session import SessionSettings
 
 @cache
 def _with_embedding(kind: type[ModelOutput]) -> type[ModelOutput]:
-    return dataclasses.make_dataclass(kind.__name__, [(SENTENCE_EMBEDDING, Tensor | None, None)], bases=(kind,))
+    return dataclasses.make_dataclass(
+        f"{kind.__name__}AndEmbedding", [(SENTENCE_EMBEDDING, Tensor | None, None)], bases=(kind,)
+    )
 
 
 def _output_class(model_class: str, name: str | None, classifies: bool) -> type[ModelOutput]:
     """The plainest one, where the installed transformers lacks the model's."""
     module = sys.modules[getattr(transformers, model_class, modeling_outputs.BaseModelOutput).__module__]
-    kind = getattr(module, name or "", None)
+    kind = vars(module).get(name or "") or vars(modeling_outputs).get(name or "")
     if isinstance(kind, type) and issubclass(kind, ModelOutput):
         return kind
     return modeling_outputs.SequenceClassifierOutput if classifies else modeling_outputs.BaseModelOutput

@@ -123,7 +123,9 @@ def test_an_encoder_is_refused(tmp_path):
 
 def test_an_adapter_brings_its_head_and_its_labels(tmp_path):
     base = saved(small(), tmp_path / "base")
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        base, num_labels=5, attn_implementation="eager"
+    )
     (adapted := lora(model, task_type="SEQ_CLS")).save_pretrained(adapter := tmp_path / "adapter")
     for source in map(open_source, (adapted, adapter)):
         assert (source.task, source.config.num_labels) == (CLASSIFIER, 5)
