@@ -9,7 +9,13 @@ import torch
 from torch.nn import functional
 
 from exportkit.compat.torch import Function
-from exportkit.compat.transformers import CAST_ROUTER, OUTPUT_LENGTHS, SPLIT_INTO_BLOCKS, SPLITS_WHOLE_MODELS
+from exportkit.compat.transformers import (
+    CAST_ROUTER,
+    GLOBAL_BLOCK_IDS,
+    OUTPUT_LENGTHS,
+    SPLIT_INTO_BLOCKS,
+    SPLITS_WHOLE_MODELS,
+)
 from exportkit.contract.state import groups_in
 from exportkit.patching.patch import MODELS, Patch, Replace, to
 
@@ -31,7 +37,19 @@ def _padded_to_blocks(tensor: Tensor, size: int, dim: int, value: int = 0) -> Te
 
 
 def _split_into_blocks(x: Tensor, block_len: int, dim: int) -> Tensor:
+    dim %= x.ndim
     return _padded_to_blocks(x, block_len, dim).unflatten(dim, (groups_in(x.shape[dim], block_len), block_len))
+
+
+def _with_a_spare_block(original: Function) -> Function:
+    """The stock code asks whether there is a whole block. One of padding changes nothing before it."""
+
+    def block_ids(mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        by_token, by_block = original(functional.pad(mask, (0, size)), size)
+        length = mask.shape[1]
+        return by_token.index_select(1, torch.arange(length)), by_block.index_select(1, torch.arange(length // size))
+
+    return block_ids
 
 
 def _on_whole_blocks(original: Function) -> Function:
@@ -93,6 +111,7 @@ PATCHES = (
         "Local attention pads its input to whole blocks only if the traced length needed it.",
         (
             Replace(f"{MODELS}:{SPLIT_INTO_BLOCKS}", to(_split_into_blocks)),
+            Replace(f"{MODELS}:{GLOBAL_BLOCK_IDS}", _with_a_spare_block),
             Replace(f"{MODELS}:PegasusXEncoder.forward", _on_whole_blocks),
         ),
         applies=SPLITS_WHOLE_MODELS,
