@@ -26,7 +26,14 @@ assume = torch._check  # a fact about sizes, for the tracer
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 RANGE_CONSTRAINTS = "torch.export._trace:_get_range_constraints"
 # The functions that choose how a result lies in memory, or between a view and a copy.
-ABOUT_STRIDES = ("check_contiguous_sizes_strides", "should_swap", "_reshape_view_helper")
+ABOUT_STRIDES = (
+    "is_contiguous_for_memory_format",
+    "is_non_overlapping_and_dense_or_false",
+    "matmul",
+    "check_contiguous_sizes_strides",
+    "should_swap",
+    "_reshape_view_helper",
+)
 
 
 def operator_of(node: torch.fx.Node) -> Operator:

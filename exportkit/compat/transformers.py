@@ -39,7 +39,7 @@ OUTPUT_LENGTHS, SPLIT_INTO_BLOCKS, CAST_ROUTER = (
     "_split_into_blocks",
     "_cast_classifier",
 )
-GLOBAL_BLOCK_IDS = "_make_global_fixed_block_ids"
+GLOBAL_BLOCK_IDS, SUMS_OF_BLOCKS = "_make_global_fixed_block_ids", "_create_global_aggregates"
 STEPS_OF_GENERATE = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 PRIVATE_SETTINGS = ("_name_or_path", "name_or_path", "token", "use_auth_token", "_commit_hash")  # in a saved config
 

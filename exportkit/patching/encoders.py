@@ -15,6 +15,7 @@ from exportkit.compat.transformers import (
     OUTPUT_LENGTHS,
     SPLIT_INTO_BLOCKS,
     SPLITS_WHOLE_MODELS,
+    SUMS_OF_BLOCKS,
 )
 from exportkit.contract.state import groups_in
 from exportkit.patching.patch import MODELS, Patch, Replace, to
@@ -50,6 +51,12 @@ def _with_a_spare_block(original: Function) -> Function:
         return by_token.index_select(1, torch.arange(length)), by_block.index_select(1, torch.arange(length // size))
 
     return block_ids
+
+
+def _sums_of_blocks(hidden_states: Tensor, block_ids: Tensor, global_seq_len: int) -> Tensor:
+    """Without `one_hot`, which fixes its number of classes."""
+    is_member = block_ids[:, None, :] == torch.arange(global_seq_len)[:, None]
+    return is_member.to(hidden_states.dtype) @ hidden_states
 
 
 def _on_whole_blocks(original: Function) -> Function:
@@ -112,6 +119,7 @@ PATCHES = (
         (
             Replace(f"{MODELS}:{SPLIT_INTO_BLOCKS}", to(_split_into_blocks)),
             Replace(f"{MODELS}:{GLOBAL_BLOCK_IDS}", _with_a_spare_block),
+            Replace(f"{MODELS}:{SUMS_OF_BLOCKS}", to(_sums_of_blocks)),
             Replace(f"{MODELS}:PegasusXEncoder.forward", _on_whole_blocks),
         ),
         applies=SPLITS_WHOLE_MODELS,
