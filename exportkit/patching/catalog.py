@@ -10,7 +10,9 @@ from exportkit.patching import (
     recurrent,
     rope,
     scripts,
+    sounds,
     sparse,
+    tiles,
     vision,
 )
 
@@ -23,6 +25,8 @@ PATCHES = (
     *recurrent.PATCHES,
     *sparse.PATCHES,
     *vision.PATCHES,
+    *tiles.PATCHES,
+    *sounds.PATCHES,
     *encoders.PATCHES,
     *scripts.PATCHES,
     *dynamo.PATCHES,

@@ -8,6 +8,7 @@ decoder's part is the model's forward, with the embeddings that it hands its lan
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from exportkit.contract.axes import BATCH, SEQUENCE
 from exportkit.contract.port import Port
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAYER_FEATURES
 from exportkit.contract.spec import DecoderSpec, EncoderSpec, Modality
-from exportkit.errors import ExportError
+from exportkit.errors import ExportError, InputError
 from exportkit.system.items import split_items
 from exportkit.tasks.features import FEATURES, TEXT_ALONE, Features, as_rows, find_features, rows_of, tensors_in
 from exportkit.tasks.part import (
@@ -122,11 +123,32 @@ def _placeholder(model: transformers.PreTrainedModel, modality: Modality, ids: T
     return token
 
 
+def _require_text_alone_runs(model: transformers.PreTrainedModel) -> None:
+    for name, each in inspect.signature(model.forward).parameters.items():
+        if name != INPUT_IDS and each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty:
+            raise ExportError(
+                f"{type(model).__name__} needs {name} in every call, so its decoder can't run apart from its encoder."
+            )
+
+
+def _items(model: transformers.PreTrainedModel, sample: Tensors, names: Sequence[str]) -> list[dict[str, Tensor]]:
+    try:
+        return split_items({name: sample[name] for name in names})
+    except (InputError, KeyError) as error:
+        raise ExportError(
+            f"The encoder of {type(model).__name__} takes {', '.join(names)}, which can't be taken apart into single "
+            f"pictures or sounds, and its graph would take one at a time. {TEXT_ALONE}"
+        ) from error
+
+
 def _position_axes(model: transformers.PreTrainedModel, sample: Inputs) -> int:
     """generate() puts the plain positions before the others, for the mask alone."""
     positions = positions_for_generation(model, sample)
     if positions.ndim == 2:
         return 0
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if len(rope.get("mrope_section", ())) == len(positions):  # the plain positions are one of its axes
+        return len(positions)
     return len(positions) - (len(positions) > 3 and positions[0].equal(sample[ATTENTION_MASK].cumsum(1) - 1))
 
 
@@ -147,9 +169,10 @@ class Prompted:
         """The first sample has one row, and is the cheapest."""
         first, ids = samples[0], samples[0][INPUT_IDS]
         placeholder = _placeholder(model, modality, ids)
+        _require_text_alone_runs(model)
         of_tokens = [name for name in first if all(each[name].shape == each[INPUT_IDS].shape for each in samples)]
         found = find_features(model, modality, placeholder, first, of_tokens)
-        items = [item for each in samples for item in split_items({name: each[name] for name in found.read})]
+        items = [item for each in samples for item in _items(model, each, found.read)]
         output = found.output
         width, fields = rows_of(output).shape[1], _layer_fields(output)
         outputs = [Port(f"{modality}_features", "float32", (_ROWS, width))]
@@ -157,7 +180,7 @@ class Prompted:
             outputs.append(Port(LAYER_FEATURES, "float32", (_ROWS, count * width)))
         skips_blanks = not all(item[found.read[0]].any() for item in items)  # for a row without pictures
         inputs, unread = ports_of(items, is_batched=False), found.features.unread
-        by_token = {name: first[name] for name in of_tokens if name not in (INPUT_IDS, ATTENTION_MASK)}
+        by_token = {name: first[name] for name in of_tokens if name not in (INPUT_IDS, ATTENTION_MASK, "labels")}
         spec = EncoderSpec(
             modality, "prompt", inputs, tuple(outputs), unread, tuple(by_token), placeholder, skips_blanks
         )

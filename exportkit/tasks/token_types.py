@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from exportkit.cache.traceable import TraceableCache
 from exportkit.compat.transformers import returned_cache
 from exportkit.tasks.part import DecoderPart, Tensor
 from exportkit.tasks.probe import SAME_ANSWER, call
@@ -36,7 +35,7 @@ class TokenTypes:
     @contextmanager
     def heeded(self, cache: Any) -> Iterator[None]:
         """A trace has one cache for all calls. So it passes for empty, and `as_taken` unmarks tokens after a past."""
-        if not (self.needs_empty_cache and isinstance(cache, TraceableCache)):
+        if not (self.needs_empty_cache and cache is not None and torch.compiler.is_exporting()):
             yield
             return
         kind = type(cache)

@@ -46,12 +46,24 @@ WITHOUT_ITS_PATCH = {
     "experts": (GuardOnDataDependentSymNode, "for expert_idx in expert_hit"),
     "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
     "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
+    "tile-grid": (GuardOnDataDependentSymNode, "IntTrueDiv"),
+    "pixel-count": (AssertionError, "Guard failed: pixels"),
+    "sound-windows": (GuardOnDataDependentSymNode, "cu_chunk_lens"),
     "strict-attributes": (AssertionError, "the write was lost"),
     "compression-groups": (AssertionError, "Guard failed: input_ids.* <= 3"),
     "two-stage-indexer": (AssertionError, "Guard failed: .* > 6"),
     "ngram-start": (AssertionError, "the first n-grams hold token 0"),
 }
-COSTLY = ("scans", "sparse-indexer", "linear-cache", "compression-groups", "two-stage-indexer")
+COSTLY = (
+    "tile-grid",
+    "pixel-count",
+    "sound-windows",
+    "scans",
+    "sparse-indexer",
+    "linear-cache",
+    "compression-groups",
+    "two-stage-indexer",
+)
 
 
 @pytest.mark.parametrize("patch", slow_if(PATCHES, lambda patch: patch.name in COSTLY), ids=lambda patch: patch.name)
