@@ -30,11 +30,12 @@ _SIZES = (
     (Row(9, ((336, 196),), 2.9), Row(4, ((130, 420),), 0.9)),
     (Row(14, ((600, 450),), 4.1), Row(7, ((90, 70),), 7.7), Row(3, ((280, 900),), 2.2)),
 )
-# Where the processor takes them: several pictures in a row, a row with none, and a sound of several windows.
+# Where the processor takes them: several pictures in a row, a row with none, a small one alone, a long sound.
 _FURTHER_SIZES = {
     "image": (
         (Row(6, ((200, 200), (64, 500), (700, 120))),),
         (Row(4, ((224, 56), (60, 60))), Row(8)),
+        (Row(6, ((100, 40),)),),
     ),
     "audio": ((Row(6, seconds=33.1), Row(3, seconds=0.8)),),
 }

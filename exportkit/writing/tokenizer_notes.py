@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from exportkit.contract.options import HEAD_TASKS
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.loading.checkpoint import CONFIG
@@ -81,11 +82,12 @@ def _on_stopping(tokenizer: Tokenizer, stops: list[int]) -> list[str]:
 
 
 def tokenizer_notes(source: Source, spec: DecoderSpec, folder: Path) -> list[str]:
-    notes, stops = source.tokenizer.notes, stop_tokens(source.generation_config)
+    notes, generates = source.tokenizer.notes, source.task not in HEAD_TASKS
+    stops = stop_tokens(source.generation_config) if generates else []
     try:
         if (tokenizer := source.tokenizer.loaded) is None:
             return list(notes)
-        notes = [*notes, *_on_table(tokenizer, spec, stops), *_on_stopping(tokenizer, stops)]
+        notes = [*notes, *_on_table(tokenizer, spec, stops), *(_on_stopping(tokenizer, stops) if generates else ())]
         return notes + _on_loading_back(source.tokenizer, source.processor.loaded, folder)
     except InputError as error:  # the graph is of use without it
         return [*notes, str(error).replace(str(folder), "the export")]
