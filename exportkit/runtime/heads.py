@@ -26,7 +26,7 @@ from exportkit.runtime.session import SessionSettings
 
 
 @cache
-def _with_embedding(kind: type[ModelOutput]) -> type[ModelOutput]:
+def _with_embedding(kind: Any) -> type[ModelOutput]:
     return dataclasses.make_dataclass(
         f"{kind.__name__}AndEmbedding", [(SENTENCE_EMBEDDING, Tensor | None, None)], bases=(kind,)
     )
@@ -50,9 +50,8 @@ class ExportedHead(transformers.PreTrainedModel):
         super().__init__(transformers.PretrainedConfig())  # which asks for no attention kernel
         self.config, self.manifest, self.encoder_runner = config, manifest, runner
         self._outputs = [port.name for port in runner.spec.outputs]
-        self._returned = _output_class(type(self).__name__, runner.spec.output_class, LOGITS in self._outputs)
-        if SENTENCE_EMBEDDING in self._outputs:
-            self._returned = _with_embedding(self._returned)
+        kind: Any = _output_class(type(self).__name__, runner.spec.output_class, LOGITS in self._outputs)
+        self._returned = _with_embedding(kind) if SENTENCE_EMBEDDING in self._outputs else kind
 
     def _require_same_padding(self) -> None:
         """The graph holds the id by which it finds each row's last token."""

@@ -26,6 +26,7 @@ POOLED = {
     "weightedmean": lambda states, places: places @ states / places.sum(),
     "lasttoken": lambda states, places: states[-1],
 }
+OLD_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 
 
 def saved(model, folder):
@@ -70,7 +71,8 @@ def embedder(base, tmp_path):
 
 def test_a_classifier_names_its_task(tmp_path):
     for given in (model := classifier(), saved(model, tmp_path)):
-        assert (source := open_source(given)).task == CLASSIFIER
+        source = open_source(given)
+        assert source.task == CLASSIFIER
         assert_answers_as(source, model, "logits")
 
 
@@ -157,13 +159,7 @@ def test_a_token_classifiers_adapter_is_refused():
         ({"embedding_dimension": 64, "pooling_mode": "lasttoken"}, ["lasttoken"]),
         ({"pooling_mode": list(reversed(POOLED))}, list(reversed(POOLED))),
         ({"word_embedding_dimension": 64, "pooling_mode_mean_tokens": False}, ["mean"]),
-        (
-            {
-                f"pooling_mode_{flag}": True
-                for flag in "lasttoken weightedmean_tokens mean_sqrt_len_tokens mean_tokens max_tokens cls_token".split()  # noqa: SIM905
-            },
-            list(POOLED),
-        ),
+        ({f"pooling_mode_{flag}": True for flag in reversed(OLD_FLAGS)}, list(POOLED)),
     ],
 )
 @pytest.mark.parametrize("include_prompt", [True, False])

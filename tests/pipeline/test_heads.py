@@ -163,11 +163,12 @@ def test_the_types_with_a_head():
 
 
 @pytest.mark.real
-def test_a_real_model_with_a_tuned_head(tmp_path, out):
+def test_a_real_model_with_a_tuned_head(out):
     torch.manual_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(SMOL, num_labels=3).float()
-    (adapted := lora(model, task_type="SEQ_CLS")).save_pretrained(tmp_path / "adapter")
-    assert_all_passed(exportkit.export(tmp_path / "adapter", out).report)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        SMOL, num_labels=3, num_hidden_layers=6
+    ).float()
+    assert_all_passed(exportkit.export(adapted := lora(model, task_type="SEQ_CLS"), out).report)
     texts = ["A fine film.", "I left before the end, and so did everyone else."]
     inputs = transformers.AutoTokenizer.from_pretrained(out)(texts, padding=True, return_tensors="pt")
     assert_close(exportkit.load(out)(**inputs).logits, adapted(**inputs).logits)

@@ -25,7 +25,8 @@ from exportkit.tasks.heads import as_inputs
 Call = dict[str, Tensor]
 
 _ROWS, _TOKENS = 8, 300  # a scenario is repeated until it has as many of either
-_FAR, _FAR_PADDED = 2048, 300
+_FAR, _FAR_PADDED = 600, 300
+_REACH = 2048  # of a threshold without --thorough, and of `far` with it
 _NEAR = 80
 _FLOATS_BY_SCORE = 4  # held at once by eager attention
 
@@ -96,7 +97,7 @@ class _Planner:
 
     def _out_of_reach(self, batch: int, length: int) -> str:
         """Without a cache, no past can be tiled: a length is reached only by running all of it."""
-        if length > _FAR + _NEAR and not self.options.thorough:
+        if length > _REACH + 1 and not self.options.thorough:
             return f"it needs a call of {length:,} tokens; --thorough runs it"
         needed = 4 * _FLOATS_BY_SCORE * batch * self.spec.attention_heads * length**2
         if length > QUICK_REACH and needed > (available := available_memory()):
@@ -120,8 +121,8 @@ class _Planner:
             yield self.made(f"{name}-padded", rows)
 
     def far(self) -> Iterator[HeadScenario]:
-        """To the end of a table of positions, and through several chunks of a scan."""
-        if (length := self._longest(1, _FAR)) > _NEAR:
+        """Through several chunks of a scan, and past lengths that no config names."""
+        if (length := self._longest(1, _REACH if self.options.thorough else _FAR)) > _NEAR:
             yield self.made("far", [_TOKEN * length])
         if (length := self._longest(2, _FAR_PADDED)) > _NEAR:
             half = _TOKEN * (length // 2)
