@@ -6,6 +6,7 @@ import time
 
 import onnxruntime
 import torch
+import transformers
 
 NEW = 48
 
@@ -42,8 +43,11 @@ def serve(kind, folder, inputs_file, threads):
     """One `generate` for each line of input. As in ours, torch has one thread beside onnxruntime's."""
     import optimum.onnxruntime
 
+    transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    model = getattr(optimum.onnxruntime, kind).from_pretrained(folder, session_options=session_options(int(threads)))
+    # With its merged decoder, it gives flan-T5 an empty past of the wrong head size.
+    settings = {"session_options": session_options(int(threads)), "use_merged": False}
+    model = getattr(optimum.onnxruntime, kind).from_pretrained(folder, **settings)
     inputs = torch.load(inputs_file)
     for _ in sys.stdin:
         print(json.dumps(timed(model, inputs)), flush=True)
