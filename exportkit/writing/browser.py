@@ -64,5 +64,5 @@ def write_for_browsers(manifest: Manifest, folder: Path) -> None:
         write_json(folder / TRANSFORMERS_CONFIG, config)
         config = other
     write_json(folder / "config.json", config)
-    if manifest.options.task == TEXT_GENERATION and not manifest.options.inputs_embeds:
+    if manifest.options.task != TEXT_GENERATION or not manifest.options.inputs_embeds:
         (folder / MODULE).write_bytes(resources.files(__package__).joinpath(MODULE).read_bytes())
