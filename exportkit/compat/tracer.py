@@ -35,6 +35,7 @@ ABOUT_STRIDES = (
     "should_swap",
     "_reshape_view_helper",
 )
+ABOUT_LAYOUT = (*ABOUT_STRIDES, "suggest_memory_format", "_view_unbacked_meta")
 
 
 def operator_of(node: torch.fx.Node) -> Operator:

@@ -90,10 +90,11 @@ class _Translator:
 
     def _assert(self, name: str, condition: Value | sympy.Basic | bool, *message: object) -> None:
         """What the program checks of its data while it runs. Conditions on a call's sizes are among the guards."""
+        guarded = set() if self.graph.is_encoder else self.call_sizes  # there, one may stand for a number from data
         if name.startswith("_assert_async"):
             assert isinstance(condition, Value)
             self.assertions.on_value(condition, str(message[0]) if message else "its own assertion to hold")
-        elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= self.call_sizes:
+        elif isinstance(condition, sympy.Basic) and not condition.free_symbols <= guarded:
             if not condition.free_symbols & self.offsets:
                 self.assertions.on_value(self.g.size(condition), str(condition))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial, wraps
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -85,6 +86,18 @@ def _for_one_picture(name: str, form: Callable[..., object]) -> tuple[Replace, R
     return Replace(f"{_HELPERS}:{name}", make), Replace(f"{MODELS}:{name}", make)
 
 
+def _as_symbol(number: Any) -> Any:
+    """What `int` gives, without asking the tracer for a value."""
+    number = number.item() if isinstance(number, Tensor) else number
+    return torch.sym_ite(number, 1, 0) if isinstance(number, torch.SymBool) else torch.sym_int(number)
+
+
+def _keeping_symbols(original: Any) -> Callable[..., object]:
+    """For a helper that would trace but for its calls of `int`."""
+    names = original.__globals__ | {"int": _as_symbol}
+    return wraps(original)(FunctionType(original.__code__, names, None, original.__defaults__, original.__closure__))
+
+
 def _is_one(size: object) -> bool:
     return isinstance(size, int) and size == 1
 
@@ -156,12 +169,16 @@ _HAS_HELPERS, _OTHERWISE = find_spec(_HELPERS) is not None, "this transformers h
 
 PATCHES = (
     Patch(
-        "picture_grid",
+        "picture-grid",
         "The positions and windows of a picture's patches are made by Python loops over the values of its grid.",
         (
             *_for_one_picture("get_vision_cu_seqlens", _boundaries),
             *_for_one_picture("get_vision_position_ids", _position_ids),
             *_for_one_picture("get_vision_window_index", _window_index),
+            *(
+                Replace(f"{MODELS}:get_vision_{name}_index", _keeping_symbols)
+                for name in ("frame", "temporal_merge", "pixel_shuffle")
+            ),
             Replace(f"{MODELS}:*Attention.forward", _by_windows),
             Replace("transformers:AttentionInterface.get_interface", _within_windows),
         ),

@@ -17,8 +17,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from exportkit.compat.torch import tree_leaves
-from exportkit.compat.tracer import Symbolic, first_expression, traced_node
+from exportkit.compat.tracer import ABOUT_LAYOUT, Symbolic, first_expression, traced_node
 from exportkit.tracing.branches import as_condition
+from exportkit.tracing.own_code import callers, package_of
 
 Tensor = torch.Tensor
 
@@ -65,19 +66,24 @@ class _Run:
                     self._learn(node.meta["val"], self.values[node])
 
 
+def _is_about_layout() -> bool:
+    """Whether torch asks only to choose strides, which a graph does not have."""
+    return any(package_of(frame) == "torch" and frame.f_code.co_name in ABOUT_LAYOUT for frame in callers())
+
+
 class Examples:
     def __init__(self, traced: Sequence[Tensor], examples: Sequence[Sequence[Tensor]]) -> None:
         nodes = [traced_node(each) for each in traced]
         self._graph = nodes[0].graph
+        examples = sorted(examples, key=lambda each: -sum(tensor.shape.numel() for tensor in each))
         with ThreadPoolExecutor(1) as untraced:  # the tracer's modes belong to its own thread
             self._runs = [*untraced.map(lambda each: _Run(dict(zip(nodes, each, strict=True))), examples)]
 
-    def _answer(self, question: sympy.Basic) -> sympy.Basic | None:
-        """None if the examples differ, or if it takes weights or pixels to tell."""
+    def _answers(self, question: sympy.Basic) -> list[sympy.Basic]:
+        """The largest example's comes first. One that takes weights or pixels to tell has symbols left."""
         with ThreadPoolExecutor(1) as untraced:
             list(untraced.map(lambda run: run.catch_up(self._graph), self._runs))
-        answer, *others = {question.xreplace(run.symbols) for run in self._runs}
-        return None if others or answer.free_symbols else answer
+        return [question.xreplace(run.symbols) for run in self._runs]
 
     def answer_for(self, shape_env: Any) -> None:
         """From now on, wherever the tracer has no answer."""
@@ -87,9 +93,11 @@ class Examples:
             try:
                 return evaluate(question, *args, **kwargs)
             except GuardOnDataDependentSymNode:
-                if (answer := self._answer(question)) is None:
+                (answer, *others), is_free = self._answers(question), _is_about_layout()
+                if answer.free_symbols or (not is_free and any(each != answer for each in others)):
                     raise
-            shape_env.guard_or_defer_runtime_assert(as_condition(question, answer), "as in every example")
+            if not is_free:
+                shape_env.guard_or_defer_runtime_assert(as_condition(question, answer), "as in every example")
             return answer
 
         shape_env.evaluate_expr = answered

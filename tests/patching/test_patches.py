@@ -53,6 +53,7 @@ WITHOUT_ITS_PATCH = {
     "compression-groups": (AssertionError, "Guard failed: input_ids.* <= 3"),
     "two-stage-indexer": (AssertionError, "Guard failed: .* > 6"),
     "ngram-start": (AssertionError, "the first n-grams hold token 0"),
+    "picture-grid": (GuardOnDataDependentSymNode, "Could not"),
 }
 COSTLY = (
     "tile-grid",
