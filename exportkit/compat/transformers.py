@@ -100,6 +100,23 @@ def positions_for_generation(model: transformers.PreTrainedModel, inputs: dict[s
     return model._prepare_position_ids_for_generation(inputs["input_ids"], others)
 
 
+def position_new_pictures(kind: Any, placeholder: int) -> None:
+    """Have generate() of this class work out the positions afresh where a later turn brings a picture.
+
+    With a filled cache, some models number a new picture's tokens as they would text.
+    """
+    own = kind._prepare_position_ids_for_generation
+
+    def positions(model: object, ids: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+        cache, mask = arguments.get(CACHE_NAME), arguments.get("attention_mask")
+        is_whole = mask is None or mask.shape == ids.shape
+        if cache is not None and is_whole and bool((ids[:, cache.get_seq_length() :] == placeholder).any()):
+            arguments = arguments | {CACHE_NAME: None}
+        return own(model, ids, arguments)
+
+    kind._prepare_position_ids_for_generation = positions
+
+
 def new_cache(config: transformers.PretrainedConfig) -> transformers.Cache:
     """The empty cache that transformers would make for this config."""
     return cache_utils.DynamicCache(config=config) if CACHE_HAS_LAYERS else cache_utils.DynamicCache()
