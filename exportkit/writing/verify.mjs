@@ -29,21 +29,66 @@ function release(tensors) {
   for (const each of Object.values(tensors)) if (each.location === "gpu-buffer") each.dispose();
 }
 
-async function replay(session, tensor, graph, scenario, tolerance) {
+const ARRAYS = { float32: Float32Array, float16: Uint16Array, int64: BigInt64Array, int32: Int32Array, bool: Uint8Array, uint8: Uint8Array };
+const sizeOf = (shape) => shape.reduce((count, size) => count * size, 1);
+
+// An input that the recording describes: by runs of one value each, or else with sin(i) / 4 as value number i.
+// With `rows`, it describes one row, and all are alike.
+function made(tensor, { dtype, runs }, shape, rows) {
+  const size = sizeOf(shape);
+  const values = new ARRAYS[dtype](size * (rows ?? 1));
+  for (let at = 0, run = 0; at < size; run++) {
+    const [value, count] = runs ? runs[run % runs.length] : [Math.sin(at) / 4, 1];
+    values.fill(dtype === "int64" ? BigInt(value) : value, at, (at += count));
+  }
+  for (let row = 1; row < rows; row++) values.copyWithin(row * size, 0, size);
+  return tensor(dtype, values, rows ? [rows, ...shape] : shape);
+}
+
+async function replayCall(session, tensor, call, tolerance) {
+  const result = { name: call.name, error: 0, reason: "" };
+  try {
+    const outputs = await session.run(Object.fromEntries(call.inputs.map((each) => [each.name, made(tensor, each, each.shape)])));
+    for (const { name, shape, scale, indices, values } of call.expected) {
+      const data = await outputs[name].getData(true);
+      const largest = Math.max(...indices.map((index, at) => Math.abs(Number(data[index]) - values[at])));
+      const error = String(outputs[name].dims) === String(shape) && !Number.isNaN(largest) ? largest / scale : Infinity;
+      result.error = Math.max(result.error, error);
+      if (!(error <= Math.max(tolerance, call.tolerance))) result.reason ||= `${name} is off by ${error.toExponential(1)}`;
+    }
+  } catch (error) {
+    result.reason = `the call raised: ${error?.message ?? error}`;
+  }
+  return { ...result, passed: !result.reason };
+}
+
+// All that a decoder may take, but for its states.
+async function stepInputs(sessionOf, tensor, graph, step) {
+  const integers = (values, shape) => tensor("int64", BigInt64Array.from(values.flat(2), BigInt), shape);
+  const [rows, length] = [step.input_ids.length, step.input_ids[0].length];
+  const inputs = {};
+  for (const name of ["input_ids", "attention_mask", "position_ids"]) inputs[name] = integers(step[name], [rows, step[name][0].length]);
+  const axes = graph.position_axes;
+  if (axes) inputs.position_ids = integers(Array(axes).fill(step.position_ids), [axes, rows, length]);
+  for (const each of graph.further_inputs ?? []) {
+    inputs[each.name] = made(tensor, each, each.shape.map((size) => (size < 0 ? length : size)), rows);
+  }
+  if (graph.lookup) Object.assign(inputs, await sessionOf(graph.lookup).run({ input_ids: inputs.input_ids }));
+  return inputs;
+}
+
+async function replay(sessionOf, tensor, graph, scenario, tolerance) {
+  const session = sessionOf(graph.file);
   const rows = scenario.steps[0].input_ids.length;
   const result = { name: scenario.name, passed: true, error: 0, reason: "" };
   let past = {};
   for (const { past: name, dtype, empty_shape: shape } of graph.states) {
-    const Values = { float32: Float32Array, float16: Uint16Array, int64: BigInt64Array }[dtype];
-    past[name] = tensor(dtype, new Values(shape.reduce((count, size) => count * size, rows)), [rows, ...shape]);
+    past[name] = tensor(dtype, new ARRAYS[dtype](rows * sizeOf(shape)), [rows, ...shape]);
   }
   for (const step of scenario.steps) {
     try {
-      const inputs = { ...past };
-      for (const name of ["input_ids", "attention_mask", "position_ids"]) {
-        inputs[name] = tensor("int64", BigInt64Array.from(step[name].flat(), BigInt), [rows, step[name][0].length]);
-      }
-      const outputs = await session.run(inputs);
+      const inputs = { ...past, ...(await stepInputs(sessionOf, tensor, graph, step)) };
+      const outputs = await session.run(Object.fromEntries(session.inputNames.map((name) => [name, inputs[name]])));
       release(past);
       past = Object.fromEntries(graph.states.map((state) => [state.past, outputs[state.present]]));
       const error = difference(await outputs.logits.getData(true), outputs.logits.dims, step) / step.scale;
@@ -61,16 +106,17 @@ async function replay(session, tensor, graph, scenario, tolerance) {
 /**
  * Resolves to { passed, verdict, device, scenarios }. Run nothing else on the model meanwhile.
  *
- * model: a transformers.js model, or an onnxruntime InferenceSession.
+ * model: a transformers.js model, or an onnxruntime InferenceSession. For several graphs it is { sessions }, with each
+ *   under the name of its file, such as `encoder_model`.
  * Tensor: that library's Tensor class.
  * options: for a bare session, its `dtype` (the variant) and its `device`. `recording` replaces recorded_steps.json.
  */
 export async function verify(model, Tensor, options = {}) {
-  const session = model.sessions?.model ?? model;
-  if (!session.run) throw new TypeError("Pass a model or an InferenceSession. Of a pipeline, pass its `model`.");
+  const sessions = model.sessions ?? { model };
+  const [session] = Object.values(sessions);
+  if (!session?.run) throw new TypeError("Pass a model or an InferenceSession. Of a pipeline, pass its `model`.");
   const { format_version: version, graphs } = options.recording ?? (await recordedSteps());
-  if (version === 2) throw new Error("This module replays only a text decoder. Run `exportkit verify` on this folder.");
-  if (version !== 1) throw new Error("These recorded steps are not for this module. Use the two from one export.");
+  if (version !== 1 && version !== 2) throw new Error("These recorded steps are not for this module. Use the two from one export.");
   const dtype = session.config?.dtype ?? options.dtype ?? (graphs.length === 1 ? graphs[0].dtype : undefined);
   if (!dtype) throw new Error(`Pass this session's dtype: one of ${graphs.map((each) => each.dtype)}.`);
   const device = session.config?.device ?? options.device ?? "cpu";
@@ -82,8 +128,16 @@ export async function verify(model, Tensor, options = {}) {
     return made.ort_tensor ?? made;
   };
   const tolerance = ["cpu", "wasm"].includes(device) ? graph.tolerance.cpu : graph.tolerance.gpu;
+  const sessionOf = (file) => {
+    const name = Object.keys(sessions).find((each) => file.startsWith(`onnx/${each}`));
+    // transformers.js calls an encoder-decoder's encoder `model`
+    const found = sessions[name ?? (file.startsWith("onnx/encoder_model") ? "model" : "")];
+    if (!found) throw new Error(`This model has no session for ${file}. Pass the whole model, or { sessions }.`);
+    return found;
+  };
   const scenarios = [];
-  for (const scenario of graph.scenarios) scenarios.push(await replay(session, tensor, graph, scenario, tolerance));
+  for (const call of graph.encoder?.calls ?? []) scenarios.push(await replayCall(sessionOf(graph.encoder.file), tensor, call, tolerance));
+  for (const scenario of graph.scenarios) scenarios.push(await replay(sessionOf, tensor, graph, scenario, tolerance));
 
   const failure = scenarios.find((each) => !each.passed);
   const passed = scenarios.length > 0 && !failure;

@@ -66,8 +66,7 @@ def _move_outputs_back(graph: Graph, rows: PackedRows) -> None:
 def _pack(graph: Graph, new_masks: list[Value]) -> None:
     g, spec, positions = graph.g, graph.spec, graph.inputs[POSITION_IDS]
     tokens = graph.inputs[INPUTS_EMBEDS if graph.options.inputs_embeds else INPUT_IDS]
-    by_token = [tokens, *(graph.inputs[port.name] for port in spec.extra_inputs)]
-    readers = [(value, use) for value in (*by_token, positions) for use in value.uses() if use.node.op_type != "Shape"]
+    readers = [(value, use) for value in (tokens, positions) for use in value.uses() if use.node.op_type != "Shape"]
     rows = PackedRows(g, graph.inputs[ATTENTION_MASK], graph.inputs[spec.slots[0].past])
     wrong = {"positions that count the real tokens of a fixed length mask": rows.misplaced(positions)}
 
@@ -75,7 +74,7 @@ def _pack(graph: Graph, new_masks: list[Value]) -> None:
     if spec.max_positions:  # CUDA's kernels read past a table's end without a word
         within = g.math("Min", g.math("Max", positions, 0), spec.max_positions - 1)
         wrong[f"positions below {spec.max_positions}"] = rows.differing(positions, within)
-    moved = {value: rows.moved_left(value) for value in by_token} | {positions: rows.moved_left(within)}
+    moved = {tokens: rows.moved_left(tokens), positions: rows.moved_left(within)}
     for value, (node, index) in readers:
         node.replace_input_with(index, moved[value])
     for value in new_masks:

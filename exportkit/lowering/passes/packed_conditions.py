@@ -62,9 +62,11 @@ def _kernel_reads(graph: Graph, nodes: list[ir.Node]) -> dict[ir.Node, list[Valu
 def establish_packing(graph: Graph) -> list[Value]:
     """Raises Refusal, with the reason. Returns all that the rest reads of the mask: its part for the new tokens."""
     spec, mask = graph.spec, graph.inputs[ATTENTION_MASK]
-    require(spec.is_plain, "its cache holds more than keys and values")
     require(not spec.read_only, "it has cross-attention")
+    require(spec.is_plain, "its cache holds more than keys and values")
     require(not spec.position_axes, "a token has several positions")
+    for port in spec.extra_inputs:
+        require(not graph.inputs[port.name].uses(), f"it reads {port.name} beside its tokens")
     for refused in graph.refusals:
         require(refused.node not in graph.attention_layers, refused.reason)
     require(spec.splits_calls, "its code depends on the size of a call")
