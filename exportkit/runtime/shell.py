@@ -105,6 +105,7 @@ class Shell(GeneratingShell):
 
     def _called(self, arguments: dict[str, Any]) -> object:
         given, use_cache = given_cache(arguments), arguments.pop("use_cache", None)
+        arguments.pop("tokenizer", None)  # generate() takes it for stop strings, and hands it on
         as_tuple = arguments.pop("return_dict", None) is False
         with holding(given, self.manifest.spec, self.config) as cache, torch_threads(1):
             output = self.answer(arguments, cache)

@@ -78,8 +78,8 @@ def scaled(part):
     ("task", "model_type", "stem", "plant", "scenario", "layer"),
     [
         (SEQ2SEQ, "t5", DECODER, stale_cross_state, "source", 1),
-        (SEQ2SEQ, "t5", "encoder_model", unmasked_encoder, "sources-padded", 0),
-        (VISION, "llava", "vision_encoder", scaled("layers.1.mlp.fc2.weight"), "picture", 1),
+        pytest.param(SEQ2SEQ, "t5", "encoder_model", unmasked_encoder, "sources-padded", 0, marks=slow),
+        pytest.param(VISION, "llava", "vision_encoder", scaled("layers.1.mlp.fc2.weight"), "picture", 1, marks=slow),
         pytest.param(SEQ2SEQ, "t5", DECODER, unmasked_cross_attention, "sources-padded", 1, marks=slow),
         pytest.param(SPEECH, "whisper", "encoder_model", scaled("layers.1.fc2.weight"), "sound", 1, marks=slow),
         pytest.param(VISION, "llava", "vision_encoder", features_in_reverse, "picture", None, marks=slow),

@@ -10,10 +10,8 @@ import soundfile
 import torch
 import transformers
 from helpers import assert_all_passed, assert_close, cli
-from typer.testing import CliRunner
 
 import exportkit
-from exportkit.cli.commands import app
 from exportkit.tasks import pictures
 from exportkit.tasks.samples import Row, sample
 from models.tasks import SEQ2SEQ, SPEECH, VISION, export_tiny
@@ -31,10 +29,6 @@ def assert_generates_alike(exported, model, inputs, **settings):
 
 def sound(seconds, seed=0):
     return np.random.default_rng(seed).standard_normal(int(16000 * seconds)).astype(np.float32) / 10
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)])
 
 
 @pytest.fixture
@@ -153,18 +147,20 @@ def test_rows_with_different_pictures_get_eagers_tokens(model_type, whole):
 def test_a_count_of_pictures_that_the_prompt_does_not_have_is_refused(whole):
     _, processor, folder = whole(VISION, "llava")
     inputs, exported = sample(processor, "image", [Row(4, ((90, 200), (300, 120)))], True), exportkit.load(folder)
-    for pixels in (inputs["pixel_values"][:1], inputs["pixel_values"].repeat(2, 1, 1, 1), None):
+    pixels = inputs.pop("pixel_values")
+    for given in ({"pixel_values": pixels[:1]}, {"pixel_values": pixels.repeat(2, 1, 1, 1)}, {}):
         with pytest.raises(exportkit.InputError, match=r"has \d+ placeholder tokens, and its pictures fill"):
-            exported.generate(**inputs | {"pixel_values": pixels}, max_new_tokens=1)
+            exported.generate(**inputs, **given, max_new_tokens=1)
 
 
+@slow
 def test_the_command_answers_about_a_picture(whole, tmp_path):
     model, processor, folder = whole(VISION, "llava")
     (picture := pictures.picture(80, 120, np.random.default_rng(0))).save(path := tmp_path / "a picture.png")
     prompt = f"{processor.image_token} what is this"
     inputs = processor(text=[prompt], images=[picture], return_tensors="pt")
     expected = model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
-    done = run("generate", folder, prompt, "--image", path, "--max-new-tokens", 6)
+    done = cli("generate", folder, prompt, "--image", path, "--max-new-tokens", 6)
     assert done.stdout.strip() == processor.decode(expected, skip_special_tokens=True).strip()
     (broken := tmp_path / "broken.png").write_bytes(path.read_bytes()[:200])
     for flags, message in (
@@ -172,8 +168,8 @@ def test_the_command_answers_about_a_picture(whole, tmp_path):
         (["--image", broken], "broken.png"),
         (["--audio", path], "takes no --audio"),
     ):
-        done = run("generate", folder, prompt, *flags)
-        assert done.exit_code == 2 and message in " ".join(done.stderr.split())
+        done = cli("generate", folder, prompt, *flags)
+        assert done.returncode == 2 and message in " ".join(done.stderr.split())
 
 
 @slow
@@ -185,8 +181,8 @@ def test_the_command_transcribes_all_of_a_long_sound(whole, tmp_path):
     done = cli("generate", folder, "--audio", path, "--max-new-tokens", 8)
     assert done.stdout.strip() == processor.decode(expected, skip_special_tokens=True).strip()
     soundfile.write(path, sound(1), 44100)
-    done = run("generate", folder, "--audio", path)
-    assert done.exit_code == 2 and "44100" in done.stderr.replace(",", "")
+    done = cli("generate", folder, "--audio", path)
+    assert done.returncode == 2 and "44100" in done.stderr.replace(",", "")
 
 
 @slow
