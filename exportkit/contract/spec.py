@@ -36,8 +36,8 @@ class EncoderSpec:
 
     @property
     def takes_one_row(self) -> bool:
-        """Of a classifier that has no padding token."""
-        return self.inputs[0].axes[0] == 1
+        """Without a padding token, transformers' classifiers can't tell where a row ends, and take only one."""
+        return self.feeds is None and self.outputs[0].name == "logits" and self.pad_token_id is None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ from exportkit.tasks.part import Encoder, EncoderPart, Tensor, Tensors
 from exportkit.tasks.probe import Probe, call, probing, stateless_spec
 
 _TRACED_LENGTHS = (5, 9)
+_INPUTS = (
+    Port(INPUT_IDS, "int64", (BATCH, SEQUENCE)),
+    Port(ATTENTION_MASK, "int64", (BATCH, SEQUENCE), fill=1),
+    Port(PROMPT_LENGTH, "int64", (BATCH,), fill=0),
+)
 
 
 class HeadPart(EncoderPart):
@@ -79,31 +84,20 @@ def _padding(part: HeadPart) -> int | None:
     return getattr(part.whole.config.get_text_config(), "pad_token_id", None) if part.classifies else None
 
 
-def _inputs(part: HeadPart) -> tuple[Port, ...]:
-    """Without a padding token, transformers' classifiers can't tell where a row ends, and take only one."""
-    batch = 1 if part.classifies and _padding(part) is None else BATCH
-    ports = (
-        Port(INPUT_IDS, "int64", (batch, SEQUENCE)),
-        Port(ATTENTION_MASK, "int64", (batch, SEQUENCE), fill=1),
-        Port(PROMPT_LENGTH, "int64", (batch,), fill=0),
-    )
-    return tuple(port for port in ports if port.name in part.names)
-
-
 def _examples(spec: EncoderSpec) -> Sequence[Tensors]:
-    rows = 1 if spec.takes_one_row else 2
-    return [as_inputs(spec, torch.ones(rows, length, dtype=torch.long)) for length in _TRACED_LENGTHS]
+    return [as_inputs(spec, torch.ones(2, length, dtype=torch.long)) for length in _TRACED_LENGTHS]
 
 
 def _described(part: HeadPart) -> DecoderSpec:
     """Runs a copy, since dynamic RoPE remembers the longest sequence that it has seen."""
     part = eager_copy(part)
-    spec = EncoderSpec("text", None, _inputs(part), (), pad_token_id=_padding(part))
-    example = _examples(spec)[0]
+    inputs = tuple(port for port in _INPUTS if port.name in part.names)
+    spec = EncoderSpec("text", None, inputs, (), pad_token_id=_padding(part))
+    example = as_inputs(spec, torch.ones(1, _TRACED_LENGTHS[0], dtype=torch.long))
     output_class = type(call(part.whole, None, input_ids=example[INPUT_IDS], use_cache=False)).__name__
     outputs = []
     for name, tensor in part.encode(example).items():
-        axes = spec.inputs[0].axes if name == LAST_HIDDEN_STATE else spec.inputs[0].axes[:1]
+        axes = (BATCH, SEQUENCE) if name == LAST_HIDDEN_STATE else (BATCH,)
         if tensor.shape[:-1] != example[INPUT_IDS].shape[: len(axes)]:
             raise ExportError(
                 f"{type(part.whole).__name__} gives {name} of shape {list(tensor.shape)} for token ids of shape "

@@ -196,7 +196,6 @@ BROKEN = {
     "wrong shape": configure(intermediate_size=32),
     "already quantized, with gptq": configure(quantization_config={"quant_method": "gptq", "bits": 4}),
     "is an encoder\\.": write("config.json", b'{"model_type": "bert"}'),
-    "is an encoder-decoder": write("config.json", b'{"model_type": "t5"}'),
     "is no language model": write("config.json", b'{"model_type": "vit"}'),
     "truncated or damaged": lambda source: os.truncate(source / "model.safetensors", 50_000),
     "Git LFS pointer": write("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"),

@@ -220,3 +220,10 @@ def test_a_language_model_with_modules_stays_one_by_default(tmp_path):
     assert_close(
         answers(open_source(tmp_path, task=EMBEDDER))[0]["sentence_embedding"], pooled(model.model, ["lasttoken"])
     )
+
+
+@pytest.mark.parametrize("task", ["text-generation", CLASSIFIER, EMBEDDER])
+def test_an_encoder_decoder_is_no_decoder(task, tmp_path):
+    write(tmp_path / "config.json", {"model_type": "t5"})
+    with pytest.raises(InputError, match="is an encoder-decoder"):
+        open_source(tmp_path, task=task)

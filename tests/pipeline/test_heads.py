@@ -128,6 +128,8 @@ def test_a_reward_model_without_padding_takes_one_row_up_to_its_table(out):
     for ids, message in ((IDS, "one row at a time, and got 3"), (tokens(1, 97), "can represent 96 tokens")):
         with pytest.raises(InputError, match=message):
             loaded(ids)
+    with pytest.raises(Exception, match="the_model_needs"):
+        loaded.encoder_runner.session.run(None, {"input_ids": IDS.numpy(), "attention_mask": MASK.numpy()})
 
 
 @pytest.mark.slow
