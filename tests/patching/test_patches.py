@@ -43,6 +43,9 @@ WITHOUT_ITS_PATCH = {
     "mask-converter": (AssertionError, "Guard failed: padding.*embeddings.* > 0"),
     "vmap-masks": (AssertionError, "the graph uses vmap"),
     "rope-switch": (GuardOnDataDependentSymNode, "if seq_len > .*max_seq_len_cached"),
+    "output-lengths": (AssertionError, "Guard failed: math.trunc"),
+    "whole-blocks": (AssertionError, "Guard failed: input_ids.* % 8 != 0"),
+    "expert-modules": (RuntimeError, "Couldn't swap Linear.weight"),
     "experts": (GuardOnDataDependentSymNode, "for expert_idx in expert_hit"),
     "scans": (AssertionError, "Guard failed: 16 >= input_ids"),
     "sparse-indexer": (AssertionError, r"Guard failed: min\(8, .* < 8"),
@@ -56,6 +59,9 @@ WITHOUT_ITS_PATCH = {
     "picture-grid": (GuardOnDataDependentSymNode, "Could not"),
 }
 COSTLY = (
+    "output-lengths",
+    "whole-blocks",
+    "expert-modules",
     "tile-grid",
     "pixel-count",
     "sound-windows",
