@@ -87,7 +87,7 @@ def test_a_wrong_encoder_fails_verify_and_load_on_another_provider(model_type, c
     wrong = miscomputing(folder, tmp_path, ENCODERS[model_type])
     assert exportkit.verify(wrong).failures[0].name == "encode"
     exportkit.load(folder, providers=TAKES_NO_NODE)
-    with pytest.raises(exportkit.ParityError, match="encode.*verify=False"):
+    with pytest.raises(exportkit.ParityError, match=r"encode.*verify=False"):
         exportkit.load(wrong, providers=TAKES_NO_NODE)
     exportkit.load(wrong, providers=TAKES_NO_NODE, verify=False)
 
