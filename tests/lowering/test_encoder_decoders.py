@@ -1,4 +1,4 @@
-"""The passes that need a whole encoder-decoder."""
+"""The passes that need a whole model with an encoder."""
 
 import json
 
@@ -9,6 +9,7 @@ from helpers import assert_close
 
 import exportkit
 from models.seq2seq import tiny_seq2seq_model
+from models.vision import tiny_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +77,14 @@ def test_the_check_says_what_it_leaves_out(t5, web):
     padded, batch = report.scenarios
     assert (padded.status, batch.status) == ("not run", "passed")
     assert "takes no mask" in padded.reason
+
+
+def test_for_the_web_a_pixel_mask_is_boolean(out):
+    model, processor = tiny_vision_model("idefics3")
+    settings = {"task": "image-text-to-text", "target": "web", "check": False}
+    exportkit.export(model, out, processor=processor, **settings)
+    graph = onnx.load(out / "onnx" / "vision_encoder.onnx", load_external_data=False).graph
+    assert {each.name: each.type.tensor_type.elem_type for each in graph.input}[
+        "pixel_attention_mask"
+    ] == onnx.TensorProto.BOOL
+    assert [each.status for each in exportkit.check(out, model, scenarios="pictures-uneven").scenarios] == ["passed"]
