@@ -23,7 +23,7 @@ from benchmarks.support import EXPORT, THREADS, in_turns, measured, settle, summ
 from benchmarks.tokens import NEW, Clock, session_options, timed
 from exportkit.tasks.pictures import picture
 
-ROUNDS = 9
+ROUNDS = 7
 _SHAPE_THE_GRAPHS = ("contract", "lowering", "patching", "targets", "tasks", "tracing", "writing")
 _ARTICLE = (ROOT / "exportkit" / "tasks" / "calibration.txt").read_text()
 
