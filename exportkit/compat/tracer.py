@@ -27,7 +27,6 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 RANGE_CONSTRAINTS = "torch.export._trace:_get_range_constraints"
 # The functions that choose how a result lies in memory, or between a view and a copy.
 ABOUT_STRIDES = (
-    "_extract_tensor_metadata",
     "is_contiguous_for_memory_format",
     "is_non_overlapping_and_dense_or_false",
     "matmul",
