@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling, CausalLMOutputWithPast
 
-from exportkit.compat.transformers import CACHE_NAME
+from exportkit.compat.transformers import CACHE_NAME, position_new_pictures
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, INPUTS_EMBEDS, LAYER_FEATURES, POSITION_IDS
 from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
@@ -35,6 +35,8 @@ class PromptedShell(Shell):
                 )
         self.get_input_embeddings().forward = lambda ids: self._lookup(ids)
         kind: Any = type(self)
+        if self.manifest.spec.position_axes:
+            position_new_pictures(kind, spec.placeholder or 0)
         own = kind.prepare_inputs_for_generation
 
         def prepare(model: PromptedShell, given: dict[str, Any]) -> dict[str, Any]:
