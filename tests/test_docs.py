@@ -11,6 +11,7 @@ import exportkit
 from exportkit.cli import app
 from exportkit.loading.config import LIMITS
 from exportkit.patching.catalog import PATCHES
+from models.seq2seq import tiny_seq2seq_model
 
 
 @pytest.fixture
@@ -39,6 +40,14 @@ def test_the_examples_of_a_page_run_in_order(page, run):
     assert blocks
     for code in blocks:
         run(code, names)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_whole_model_runs(run, tmp_path):
+    for each in tiny_seq2seq_model("t5"):
+        each.save_pretrained(tmp_path / "t5")
+    (code,) = examples("docs/whole-models.md")
+    assert run(code.replace("google/flan-t5-small", "t5"), {})["model"].config.is_encoder_decoder
 
 
 def test_the_manual_lists_every_option_name_patch_and_limit():
