@@ -92,7 +92,9 @@ class PromptedShell(Shell):
     def _own_positions(self, arguments: dict[str, Any], ids: Tensor, cache: ExportedCache) -> Tensor:
         """Those that the model's forward would hand its language model."""
         floats = [port.name for port in self.encoder_runner.spec.inputs if port.dtype == "float32"]
-        others = {name: each for name, each in arguments.items() if name not in (*floats, _ENCODED, INPUTS_EMBEDS)}
+        for_mask = () if self.manifest.spec.position_axes else self.encoder_runner.spec.by_token
+        unused = (*floats, *for_mask, _ENCODED, INPUTS_EMBEDS)
+        others = {name: each for name, each in arguments.items() if name not in unused}
         given = arguments_of(
             self.get_decoder(), lambda: self.original.forward(self, input_ids=ids, **others, **{CACHE_NAME: cache})
         )

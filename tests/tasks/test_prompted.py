@@ -9,6 +9,7 @@ from PIL import Image
 import exportkit
 from exportkit.errors import ExportError, InputError
 from exportkit.loading.processor import ProcessorSource
+from exportkit.tasks.prompted import Prompted
 from exportkit.tasks.samples import Row, sample
 from exportkit.writing.chat_template import keep_chat_template
 from models.seq2seq import tiny_seq2seq_model
@@ -42,7 +43,7 @@ def refusal(model, processor, task, folder):
         (lambda embeddings: torch.cat([embeddings[:, :-1], 2 * embeddings[:, -1:]], 1), "embeddings of the text"),
     ],
 )
-def test_a_model_that_does_more_than_replace_placeholders_is_refused(change, reason, tmp_path):
+def test_a_model_that_does_more_than_replace_placeholders_is_refused(change, reason):
     model, processor = tiny_vision_model("llava")
 
     def changed(_, args, kwargs):
@@ -50,7 +51,8 @@ def test_a_model_that_does_more_than_replace_placeholders_is_refused(change, rea
 
     model.get_decoder().register_forward_pre_hook(changed, with_kwargs=True)
 
-    assert reason in refusal(model, processor, PICTURES, tmp_path)
+    with pytest.raises(ExportError, match=reason), torch.no_grad():
+        Prompted.of(model, "image", [sample(processor, "image", [Row(5, ((56, 224),))], has_prompt=True)])
 
 
 @pytest.mark.slow
