@@ -14,7 +14,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
@@ -34,7 +34,7 @@ from exportkit.tasks.standin import StandInWeights
 FEATURES = "pooler_output"
 TEXT_ALONE = "Its text decoder alone may export, with --task text-generation."
 
-Model = transformers.PreTrainedModel
+Model: TypeAlias = transformers.PreTrainedModel
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -159,7 +159,8 @@ class Found:
 def _is_random(model: Model, features: Features, inputs: Tensors) -> bool:
     """Some encoders draw numbers that only training uses."""
     with StandInWeights():
-        return not torch.allclose(*(rows_of(features(model, inputs)) for _ in range(2)), equal_nan=True)
+        first, second = (rows_of(features(model, inputs)) for _ in range(2))
+    return not torch.allclose(first, second, equal_nan=True)
 
 
 def _tried(model: Model, features: Features, sample: Tensors, of_tokens: list[str]) -> Found | str:
