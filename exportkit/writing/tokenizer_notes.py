@@ -45,9 +45,10 @@ def _on_loading_back(source: TokenizerSource, processor: Processor | None, folde
     """The config beside a tokenizer's files has a say in its class, and saving may lose what was done to an object."""
     if source.folder and is_complete(source.folder) and (source.folder / CONFIG).is_file():
         return []
-    loaded_back = load_tokenizer(folder, source.trust_remote_code)
-    if not source.loaded.chat_template and loaded_back.chat_template == getattr(processor, "chat_template", None):
-        loaded_back.chat_template = source.loaded.chat_template  # it has found the processor's file
+    loaded_back: Tokenizer = load_tokenizer(folder, source.trust_remote_code)
+    own = getattr(source.loaded, "chat_template", None)
+    if not own and loaded_back.chat_template == getattr(processor, "chat_template", None):
+        loaded_back.chat_template = own  # it has found the processor's file
     if changed := differences(source.loaded, loaded_back):
         return [f"Loaded from the export, the tokenizer differs from its source in its {' and '.join(changed)}."]
     return []
