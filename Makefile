@@ -19,19 +19,21 @@ setup: .venv/.installed
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# Many processors need torchvision. It lies apart, so that the other suites show that Pillow is enough for the rest.
-# Beside a CPU-only torch its compiled operators don't load, and two lines that assume them break its import.
+# Many processors need torchvision, and Voxtral's needs mistral-common, which would bring another numpy. They lie apart,
+# so that the other suites show that Pillow is enough for the rest.
+# Beside a CPU-only torch, torchvision's compiled operators don't load, and two lines that assume them break its import.
 # Processors use none of them, so those lines get the guard that their neighbours have.
-.cache/torchvision/.installed: constraints.txt | setup
+.cache/processors/.installed: constraints.txt | setup
 	rm -rf $(@D)
-	$(PIP) --no-deps --target $(@D) torchvision
+	$(PIP) --no-deps --target $(@D) torchvision mistral-common attrs certifi charset-normalizer jsonschema \
+		jsonschema-specifications pycountry pydantic-extra-types referencing requests rpds-py soxr tiktoken urllib3
 	PYTHONPATH=$(@D) $(BIN)/python -c 'import torchvision' 2>/dev/null || sed -i.orig -E \
 		's/^@torch.library.register_fake\("torchvision::(q?nms)"\)/@register_meta("\1")/' \
 		$(@D)/torchvision/_meta_registrations.py
 	touch $@
 
-test-slow zoo: .cache/torchvision/.installed
-test-slow zoo: export PYTHONPATH = $(CURDIR)/.cache/torchvision
+test-slow zoo: .cache/processors/.installed
+test-slow zoo: export PYTHONPATH = $(CURDIR)/.cache/processors
 
 demo: setup
 	$(BIN)/exportkit export HuggingFaceTB/SmolLM2-135M-Instruct -o out/smollm2 --force

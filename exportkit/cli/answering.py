@@ -16,7 +16,7 @@ from exportkit.contract.spec import EncoderSpec
 from exportkit.errors import ExportkitError, InputError, brief
 from exportkit.loading.processor import load_processor
 from exportkit.loading.tokenizer import load_tokenizer
-from exportkit.tasks.samples import Inputs, sampling_rate
+from exportkit.tasks.samples import Inputs, placeholder_of, sampling_rate
 
 _FLAGS = {"image": "--image", "audio": "--audio"}
 
@@ -39,7 +39,7 @@ class Question:
 
 def _text(processor: Any, modality: str, question: Question, count: int) -> tuple[str, bool]:
     """The prompt with a placeholder for each file, and whether a chat template has given it its special tokens."""
-    token = str(getattr(processor, f"{modality}_token", None) or "")
+    token = placeholder_of(processor, modality)
     named = question.prompt.count(token) if token else 0
     if named not in (0, count):
         raise InputError(
@@ -106,7 +106,7 @@ def answer(model: Any, folder: str, question: Question, max_new_tokens: int | No
         raise
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"The processor does not take this prompt with these files ({brief(error)}).") from error
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer: Any = getattr(processor, "tokenizer", processor)
     if spec.modality == "audio" and spec.feeds == "cross-attention":
         # Its generate() may go over the sound in several passes. Its own limit fits a window, and ours could cut one.
         own_limit = model.generation_config.max_length or model.generation_config.max_new_tokens

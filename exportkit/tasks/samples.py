@@ -49,6 +49,11 @@ def _feature_extractor(processor: Any) -> Any:
     return getattr(processor, "feature_extractor", None) or getattr(processor, "audio_processor", processor)
 
 
+def placeholder_of(processor: Any, modality: str) -> str:
+    """What stands for a picture or a sound in a prompt, if anything does."""
+    return str(getattr(processor, "image_token" if modality == "image" else "audio_token", None) or "")
+
+
 def sampling_rate(processor: Any) -> int:
     return int(_feature_extractor(processor).sampling_rate)
 
@@ -83,7 +88,7 @@ def _prompt(processor: Any, modality: Modality, count: int, text: str) -> str:
     if getattr(processor, "chat_template", None):
         content = [*({"type": modality} for _ in range(count)), {"type": "text", "text": text}]
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    return str(getattr(processor, f"{modality}_token", "")) * count + " " * bool(count) + text
+    return placeholder_of(processor, modality) * count + " " * bool(count) + text
 
 
 def _plain(value: Any) -> Any:

@@ -90,6 +90,8 @@ class Examples:
         evaluate = shape_env.evaluate_expr
 
         def answered(question: sympy.Basic, *args: object, **kwargs: object) -> sympy.Basic:
+            if isinstance(question, sympy.Eq) and isinstance(question.rhs, sympy.logic.boolalg.BooleanAtom):
+                question = question.lhs if question.rhs else ~question.lhs  # torch can't compare two booleans
             try:
                 return evaluate(question, *args, **kwargs)
             except GuardOnDataDependentSymNode:

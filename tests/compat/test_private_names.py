@@ -14,11 +14,12 @@ SOURCE = ROOT / "exportkit"
 COMPAT = sorted((SOURCE / "compat").glob("*.py"))
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 ALWAYS, V5, SINCE_4_57, ONLY_4_47 = True, probes.IS_V5, probes.CACHE_HAS_LAYERS, probes.CACHE_IS_MODULE
+WHOLE = probes.SPLITS_WHOLE_MODELS
 
 # Where each name is defined or set, as a module or `module:object`, and whether the installed versions should have it.
 HOMES = {
     "_apply _buffers _forward_hooks _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs "
-    "_non_persistent_buffers_set _parameters": ("torch.nn:Module", ALWAYS),
+    "_modules _non_persistent_buffers_set _parameters": ("torch.nn:Module", ALWAYS),
     "_load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks": ("torch.nn:Module", ALWAYS),
     "_load_state_dict_into_model": ("transformers.modeling_utils", ONLY_4_47),
     "_C _check _dynamo _higher_order_ops _ops": ("torch", ALWAYS),
@@ -41,6 +42,14 @@ HOMES = {
         "transformers:GenerationMixin",
         ALWAYS,
     ),
+    "_view_unbacked_meta": ("torch._subclasses.fake_impls", ALWAYS),
+    "_prepare_position_ids_for_generation": ("transformers:GenerationMixin", WHOLE),
+    "_create_global_aggregates _make_global_fixed_block_ids _split_into_blocks": (
+        "transformers.models.longt5.modeling_longt5",
+        WHOLE,
+    ),
+    "_cast_classifier": ("transformers.models.nllb_moe.modeling_nllb_moe:NllbMoeTop2Router", WHOLE),
+    "_get_feat_extract_output_lengths": ("transformers:MoonshinePreTrainedModel", WHOLE),
     "_is_stateful": ("transformers:GenerationMixin", not V5),
     "_from_model_config": ("transformers:GenerationConfig", ALWAYS),
     "_attn_implementation _attn_implementation_internal _commit_hash _name_or_path": (

@@ -74,7 +74,7 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
     **dict.fromkeys(
         (("audio", "prompt"), ("audio", "cross-attention")),
         (
-            WholeScenario("sound", (Row(6, seconds=11.3),), "without a mask"),
+            WholeScenario("sound", (Row(6, seconds=33.7),), "without a mask"),
             WholeScenario("sounds-padded", (Row(3, seconds=0.6), Row(11, seconds=5.2), Row(7, seconds=1.7))),
             WholeScenario("sounds-beams", (Row(12, seconds=3.4), Row(2, seconds=1.1)), beams=2),
             WholeScenario("sound-call", (Row(1, seconds=2.5),), "call"),
@@ -93,6 +93,7 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
 # For a processor that takes no row without a picture, or only one picture in a row, and a model of few positions.
 _PLAINER = {
     "pictures-uneven": ((Row(3, (_TALL, _SMALL)), Row(17, (_WIDE,))), (Row(3, (_SMALL,)), Row(17, (_WIDE,)))),
+    "sound": ((Row(6, seconds=11.3),),),
     "source-long": ((Row(60), Row(30)), (Row(25), Row(10))),
 }
 
