@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -102,7 +102,8 @@ class _Translator:
         """Where the tracer took a number from data to equal another, it used that other, also in its own assertion."""
         g = self.g
         for node in nodes:
-            traced, found = node.meta.get("val"), []
+            traced = node.meta.get("val")
+            found: list[tuple[object, Callable[[], Value]]] = []
             if isinstance(traced, torch.SymInt | torch.SymBool) and getattr(node.target, "__name__", "").startswith(
                 _READS
             ):

@@ -53,7 +53,7 @@ class _Run:
         if isinstance(traced, torch.SymInt) and (size := first_expression(traced).xreplace(self.symbols)).is_Integer:
             return int(size)
         if node.op == "get_attr":
-            return traced.constant.clone()
+            return node.meta["val"].constant.clone()
         args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 

@@ -38,5 +38,5 @@ def test_the_graph_raises_on_a_grid_that_is_not_its_pictures(exported, factors):
     _, processor, loaded = exported
     runner, inputs = loaded.encoder_runner, sample(processor, "image", [Row(3, ((128, 128),))], has_prompt=True)
     inputs["image_grid_thw"] = (inputs["image_grid_thw"] * torch.tensor(factors)).long()
-    with pytest.raises(InputError, match="The graph (asserts against|can't take) these inputs"):
+    with pytest.raises(InputError, match=r"The graph (asserts against|can't take) these inputs"):
         runner.run(runner.take(inputs))
