@@ -99,7 +99,7 @@ def _choose_files(
             raise InputError(f"--processor does not apply to the task {source.task}. Drop it, or pass --task.")
         source.processor = given_processor(processor)
         if tokenizer is None:
-            tokenizer = getattr(processor, "tokenizer", None) if source.processor.folder is None else processor
+            tokenizer = source.processor.tokenizer
     if tokenizer is None:
         keep_saved_tokenizer(source, destination)
     else:

@@ -36,6 +36,7 @@ class Contents:
     length: int = 0
     floor: int = 0  # no crop may go below this, because a sliding layer had forgotten what came before
     stored: torch.Tensor | None = None  # [batch, tokens]: 1 where a token has an entry, if its graph dropped padding
+    offsets: torch.Tensor | None = None  # [batch, tokens]: how far the positions lag, where a token has several
 
 
 def _length(given: object, state: State, slots: tuple[Slot, ...]) -> int:

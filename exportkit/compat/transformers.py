@@ -6,7 +6,8 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,21 +101,10 @@ def positions_for_generation(model: transformers.PreTrainedModel, inputs: dict[s
     return model._prepare_position_ids_for_generation(inputs["input_ids"], others)
 
 
-def position_new_pictures(kind: Any, placeholder: int) -> None:
-    """Have generate() of this class work out the positions afresh where a later turn brings a picture.
-
-    With a filled cache, some models number a new picture's tokens as they would text.
-    """
+def wrap_positions_for_generation(kind: Any, wrapper: Callable[..., torch.Tensor]) -> None:
+    """Have generate() of this class ask `wrapper(model, own, ids, arguments)`, where it asked `own(ids, arguments)`."""
     own = kind._prepare_position_ids_for_generation
-
-    def positions(model: object, ids: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
-        cache, mask = arguments.get(CACHE_NAME), arguments.get("attention_mask")
-        is_whole = mask is None or mask.shape == ids.shape
-        if cache is not None and is_whole and bool((ids[:, cache.get_seq_length() :] == placeholder).any()):
-            arguments = arguments | {CACHE_NAME: None}
-        return own(model, ids, arguments)
-
-    kind._prepare_position_ids_for_generation = positions
+    kind._prepare_position_ids_for_generation = lambda model, *given: wrapper(model, partial(own, model), *given)
 
 
 def new_cache(config: transformers.PretrainedConfig) -> transformers.Cache:

@@ -31,6 +31,7 @@ class EncoderSpec:
     by_token: tuple[str, ...] = ()  # what the processor gives for each token of the prompt, beside ids and mask
     placeholder: int | None = None  # the token
     skips_blanks: bool = False  # an item of nothing but zeros is padding, and has no rows
+    padding: int | None = None  # the token that the model masks when it is given no mask, if it does
     pad_token_id: int | None = None  # a classifier reads each row at its last token that is not this one
     output_class: str | None = None  # what a classifier or an embedder returns in transformers
 

@@ -13,6 +13,7 @@ import transformers
 from exportkit.contract.options import PathLike
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import find
+from exportkit.loading.tokenizer import has_tokenizer
 from exportkit.system.files import plain_json
 
 PROCESSOR_FILES = (
@@ -20,6 +21,7 @@ PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "chat_template.json",
+    "tekken.json",  # Mistral's tokenizer, which only its processor reads
 )
 
 Processor = Any  # transformers' ProcessorMixin
@@ -55,6 +57,14 @@ class ProcessorSource:
     @cached_property
     def loaded(self) -> Processor | None:
         return load_processor(self.folder) if self.given is None else self.given
+
+    @property
+    def tokenizer(self) -> Any:
+        """Its folder or its object, if it has one of transformers' own kinds."""
+        if self.given is None:
+            return self.folder if self.folder and has_tokenizer(self.folder) else None
+        held = getattr(self.given, "tokenizer", None)
+        return None if type(held).__name__ == "MistralCommonBackend" else held
 
 
 def given_processor(given: PathLike | Processor) -> ProcessorSource:

@@ -106,7 +106,18 @@ class ExportedCache(cache_utils.Cache):
 
     def _filled(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Contents:
         tensors, stored = {key: change(tensor) for key, tensor in self.state.items()}, self._contents.stored
-        return replace(self._contents, tensors=tensors, stored=None if stored is None else change(stored))
+        stored, offsets = (None if each is None else change(each) for each in (stored, self.position_offsets))
+        return replace(self._contents, tensors=tensors, stored=stored, offsets=offsets)
+
+    @property
+    def position_offsets(self) -> Tensor | None:
+        """See `runtime.positions`. A step forgets them, until they are set again."""
+        offsets = self._contents.offsets
+        return None if offsets is None else offsets[:, : self._contents.length]
+
+    @position_offsets.setter
+    def position_offsets(self, offsets: Tensor | None) -> None:
+        self._held = replace(self._contents, offsets=offsets)
 
     @property
     def rows(self) -> int | None:
@@ -240,7 +251,7 @@ class ExportedCache(cache_utils.Cache):
         with torch.inference_mode():  # only there may a tensor that was made there be changed
             for tensor in state.values():  # in place, which keeps the binding
                 tensor.copy_(tensor[rows])
-        self._held = contents
+        self._held = contents if contents.offsets is None else replace(contents, offsets=contents.offsets[rows])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._hold(self._filled(lambda tensor: tensor[indices]))

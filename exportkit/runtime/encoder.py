@@ -64,6 +64,8 @@ class EncoderRunner:
                 needed := tuple(sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in port.axes)
             ):
                 raise InputError(f"{port.name} has shape {list(shape)}, and the graph needs {list(needed)}. {_WAY_OUT}")
+        if self.spec.padding is not None and ATTENTION_MASK not in tensors:
+            return {**tensors, ATTENTION_MASK: tensors[INPUT_IDS].ne(self.spec.padding).long()}
         absent = (port for port in self.spec.inputs if port.name not in tensors)
         filled = {
             port.name: torch.full(port.shape(sizes), port.fill or 0).to(getattr(torch, port.dtype)) for port in absent

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling, CausalLMOutputWithPast
 
-from exportkit.compat.transformers import CACHE_NAME, position_new_pictures
+from exportkit.compat.transformers import CACHE_NAME, wrap_positions_for_generation
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, INPUTS_EMBEDS, LAYER_FEATURES, POSITION_IDS
 from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
-from exportkit.runtime.inputs import as_tensor, checked_feed, checked_tokens, refuse_others
+from exportkit.runtime.inputs import as_mask, as_tensor, checked_feed, checked_tokens, refuse_others
 from exportkit.runtime.loss import Loss
+from exportkit.runtime.positions import later_positions, offsets_after
 from exportkit.runtime.runner import Feed, Tensor
-from exportkit.runtime.shell import Shell, with_signature_of
+from exportkit.runtime.shell import Shell, using_blank_weights, with_signature_of
 from exportkit.system.intercept import arguments_of
 
 _ENCODED = "mm_encoder_outputs"
@@ -36,7 +38,7 @@ class PromptedShell(Shell):
         self.get_input_embeddings().forward = lambda ids: self._lookup(ids)
         kind: Any = type(self)
         if self.manifest.spec.position_axes:
-            position_new_pictures(kind, spec.placeholder or 0)
+            wrap_positions_for_generation(kind, PromptedShell._positions_of_turn)
         own = kind.prepare_inputs_for_generation
 
         def prepare(model: PromptedShell, given: dict[str, Any]) -> dict[str, Any]:
@@ -91,15 +93,25 @@ class PromptedShell(Shell):
 
     def _own_positions(self, arguments: dict[str, Any], ids: Tensor, cache: ExportedCache) -> Tensor:
         """Those that the model's forward would hand its language model."""
+        if self.manifest.spec.position_axes and cache.get_seq_length():
+            mask = None if arguments.get(ATTENTION_MASK) is None else as_mask(arguments[ATTENTION_MASK])
+            return later_positions(cache, self._places(ids), mask, None)[..., -ids.shape[1] :]
         floats = [port.name for port in self.encoder_runner.spec.inputs if port.dtype == "float32"]
         for_mask = () if self.manifest.spec.position_axes else self.encoder_runner.spec.by_token
         unused = (*floats, *for_mask, _ENCODED, INPUTS_EMBEDS)
         others = {name: each for name, each in arguments.items() if name not in unused}
-        given = arguments_of(
-            self.get_decoder(), lambda: self.original.forward(self, input_ids=ids, **others, **{CACHE_NAME: cache})
-        )
+        with using_blank_weights():
+            run = partial(self.original.forward, self, input_ids=ids, **others, **{CACHE_NAME: cache})
+            given = arguments_of(self.get_decoder(), run)
         positions, past = (given or {}).get(POSITION_IDS), cache.get_seq_length()
         return torch.arange(past, past + ids.shape[1])[None] if positions is None else positions[..., -ids.shape[1] :]
+
+    def _positions_of_turn(self, own: Callable[..., Tensor], ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+        cache, mask = arguments.get(CACHE_NAME), arguments.get(ATTENTION_MASK)
+        if cache is None or not cache.get_seq_length():
+            return own(ids, arguments)
+        is_whole, afresh = mask is None or mask.shape == ids.shape, partial(own, ids, arguments | {CACHE_NAME: None})
+        return later_positions(cache, self._places(ids), mask, afresh if is_whole else None)
 
     def _feed(self, embeddings: Tensor, past: int, mask: object, positions: object) -> Feed:
         axes, given = self.manifest.spec.position_axes, torch.as_tensor(positions)
@@ -143,7 +155,11 @@ class PromptedShell(Shell):
         feed = self._feed(embeddings, past, mask, positions)
         feed = replace(feed, by_token={**feed.by_token, **by_token})
         loss = None if labels is None else Loss.of(labels, ids.shape, self.manifest.spec.vocab_size)
+        if loss:
+            loss.warn_of_differences(feed.kept, self.config.get_text_config(), has_own=False)
+        offsets = offsets_after(feed, cache.position_offsets) if self.manifest.spec.position_axes else None
         logits = self.logits(feed, cache, logits_to_keep, labels is not None)
+        cache.position_offsets = offsets
         return CausalLMOutputWithPast(loss=loss and loss(logits), logits=logits)
 
 

@@ -2,7 +2,7 @@
 
 How such a model generates is Python code of its class: Whisper's passes over long audio, the positions of a picture's
 tokens, which inputs each step gets. So `load` builds that class without its weights, and replaces its forward. Each
-weight is one NaN, seen at the weight's shape. Should the class's code compute with one after all, the check sees it.
+weight is one NaN, seen at the weight's shape, and a module that holds one raises if it is called.
 """
 
 from __future__ import annotations
@@ -10,6 +10,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,7 +20,7 @@ import torch
 import transformers
 
 from exportkit.compat.generating import GeneratingShell
-from exportkit.compat.torch import own_buffers, own_tensors
+from exportkit.compat.torch import Function, own_buffers, own_tensors
 from exportkit.compat.transformers import CACHE_NAME, SPLITS_WHOLE_MODELS
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import INPUT_IDS
@@ -34,11 +37,42 @@ from exportkit.runtime.session import SessionSettings
 from exportkit.runtime.suppression import banning_by_index
 from exportkit.system.threads import torch_threads
 
+_may_use_blanks: ContextVar[bool] = ContextVar("may_use_blanks", default=False)
+_is_generating: ContextVar[bool] = ContextVar("is_generating", default=False)
+
+
+@contextmanager
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def using_blank_weights() -> AbstractContextManager[None]:
+    """For a run of the model's own code of which nothing is kept that a weight went into."""
+    return _setting(_may_use_blanks)
+
+
+def _refusing_calls(name: str, forward: Function) -> Function:
+    def guarded(*args: object, **kwargs: object) -> object:
+        if not _may_use_blanks.get():
+            raise InputError(
+                f"{name} can't be called alone, as an export holds its weights in its graphs. Call the model itself, "
+                "or its generate(), get_encoder() or get_image_features()."
+            )
+        return forward(*args, **kwargs)
+
+    return guarded
+
 
 def _without_weights(kind: type, config: transformers.PretrainedConfig) -> transformers.PreTrainedModel:
     with torch.device("meta"):
         model = kind(config)
-    for module in model.modules():
+    for path, module in model.named_modules():
+        if path and next(module.parameters(recurse=False), None) is not None:
+            module.forward = functools.wraps(module.forward)(_refusing_calls(path, module.forward))
         for name, tensor in own_tensors(module).items():
             if tensor is not None and tensor.is_floating_point():
                 blank = torch.tensor(torch.nan).expand(tensor.shape)
@@ -108,6 +142,9 @@ class Shell(GeneratingShell):
         arguments.pop("tokenizer", None)  # generate() takes it for stop strings, and hands it on
         as_tuple = arguments.pop("return_dict", None) is False
         with holding(given, self.manifest.spec, self.config) as cache, torch_threads(1):
+            ids = arguments.get("decoder_input_ids", arguments.get(INPUT_IDS))
+            if _is_generating.get() and ids is not None and cache.rows and len(ids) > cache.rows:
+                cache.batch_repeat_interleave(len(ids) // cache.rows)  # for beams, or several answers
             output = self.answer(arguments, cache)
         if given is not None or use_cache is not False:
             output[CACHE_NAME] = cache  # making the output anew would take ten times as long
@@ -122,22 +159,18 @@ class Shell(GeneratingShell):
             )
         length = feed.tokens.shape[1]
         keep, picked = kept_tokens(logits_to_keep, length)
-        keep = keep or (length if has_labels else 0)  # also from a graph with --logits last
+        if has_labels or _is_generating.get():  # those need every token's, also from a graph with --logits last
+            keep = keep or length
         logits, _ = run_in_chunks(self.runner, self.manifest, feed, cache, self.manifest.graph.shares_buffer, keep)
         return logits if picked is None else logits[:, picked]
 
     @torch.no_grad()
     def generate(self, *args: object, **kwargs: Any) -> Any:
         """The model's own. A cache may be ours or an eager one, under either name."""
-        if (given := given_cache(kwargs)) is None:
-            with torch_threads(1):
-                return super().generate(*args, **kwargs)  # type: ignore[misc]
-        with holding(given, self.manifest.spec, self.config) as cache, torch_threads(1):
-            ids = kwargs.get(INPUT_IDS, args[0] if args else None)
-            rows = kwargs.get("num_beams", self.generation_config.num_beams) or 1
-            if cache.rows and ids is not None and cache.rows == len(ids) and rows > 1:
-                cache.batch_repeat_interleave(rows)
-            return super().generate(*args, **kwargs, **{CACHE_NAME: cache})  # type: ignore[misc]
+        with ExitStack() as stack, torch_threads(1), _setting(_is_generating):
+            if (given := given_cache(kwargs)) is not None:
+                kwargs[CACHE_NAME] = stack.enter_context(holding(given, self.manifest.spec, self.config))
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def save_pretrained(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError(f"An export holds its weights in its graphs. Copy the folder {self.name_or_path} instead.")

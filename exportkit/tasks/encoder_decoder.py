@@ -19,7 +19,7 @@ from exportkit.compat.tracer import keeping_module_stack
 from exportkit.compat.transformers import CACHE_NAME
 from exportkit.contract.axes import BATCH, ENCODED
 from exportkit.contract.port import Port
-from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK, ENCODER_STATES, LAST_HIDDEN_STATE
+from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK, ENCODER_STATES, INPUT_IDS, LAST_HIDDEN_STATE
 from exportkit.contract.spec import DecoderSpec, EncoderSpec, Modality
 from exportkit.errors import ExportError
 from exportkit.system.intercept import arguments_of
@@ -34,6 +34,7 @@ from exportkit.tasks.part import (
     ports_of,
     replacing,
 )
+from exportkit.tasks.standin import StandInWeights
 
 _POSITION_FIELDS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings")
 
@@ -61,6 +62,20 @@ class _Encoder(ContextEncoder):
         if results.get(ENCODER_MASK) is inputs.get(ATTENTION_MASK):
             results.pop(ENCODER_MASK, None)
         return {name: each if each.ndim == 3 else each.long() for name, each in results.items()}
+
+
+def _masked_by_default(model: transformers.PreTrainedModel, sample: Tensors) -> int | None:
+    """The padding token, if without a mask the encoder hides it, as T5Gemma's does."""
+    token = getattr(model.config.get_text_config(encoder=True), "pad_token_id", None)
+    if set(sample) != {INPUT_IDS, ATTENTION_MASK} or not isinstance(token, int):
+        return None
+    ids = torch.nn.functional.pad(sample[INPUT_IDS], (0, 2), value=token)
+    with StandInWeights():
+        unmasked, with_ones = (
+            ContextEncoder(model, ()).encode({INPUT_IDS: ids} | mask)[LAST_HIDDEN_STATE]
+            for mask in ({}, {ATTENTION_MASK: torch.ones_like(ids)})
+        )
+    return None if torch.allclose(unmasked, with_ones, atol=1e-5) else token
 
 
 class _Decoder(DecoderPart):
@@ -125,6 +140,7 @@ class EncoderDecoder:
         if mask is not None and mask is not samples[0].get(ATTENTION_MASK):
             outputs.append(Port(ENCODER_MASK, "int64", (BATCH, ENCODED)))
         spec = EncoderSpec(modality, "cross-attention", ports_of(samples, is_batched=True), tuple(outputs))
+        spec = replace(spec, padding=_masked_by_default(model, samples[0]))
         return cls(spec, samples, width, mask is not None, type(seen[0]), seen[0][0].shape[-1])
 
     def encoder(self, model: transformers.PreTrainedModel) -> Encoder:

@@ -200,7 +200,7 @@ def test_a_multimodal_checkpoint_gives_its_decoder_unless_asked_for_the_whole(tm
 @slow
 @pytest.mark.parametrize(
     ("task", "model_type"),
-    [(SEQ2SEQ, each) for each in ("bart", "m2m_100", "switch_transformers", "longt5")] + [(SPEECH, "moonshine")],
+    [(SEQ2SEQ, each) for each in ("bart", "t5gemma", "switch_transformers", "longt5")] + [(SPEECH, "moonshine")],
 )
 def test_an_encoder_decoder_passes_every_scenario(task, model_type, out):
     assert_all_passed(export_tiny(task, model_type, out)[2].report)
@@ -218,3 +218,34 @@ def test_an_encoder_decoder_passes_every_scenario(task, model_type, out):
 def test_an_option_that_does_not_fit_is_refused(options, message, checkpoint, out):
     with pytest.raises(exportkit.InputError, match=message):
         exportkit.export(checkpoint, out, **options)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}], ids=str)
+def test_conversations_take_turns_on_a_model_with_several_position_axes(settings, whole):
+    model, processor, folder = whole(VISION, "qwen3_vl")
+    exported = exportkit.load(folder)
+    rows = ([Row(4, ((300, 400),)), Row(9, ((90, 200),))], [Row(5, ((64, 64),))])
+    first, other = (sample(processor, "image", each, True) for each in rows)
+    cache = exported(**first).cache
+    exported.generate(**other, max_new_tokens=1)
+    fills = {"input_ids": 7, "attention_mask": 1, "mm_token_type_ids": 0}
+    later = {name: torch.nn.functional.pad(first[name], (0, 3), value=fill) for name, fill in fills.items()}
+    ours = exported.generate(**later, cache=copy.deepcopy(cache), **SCORED | settings)
+    assert_close(torch.stack(ours.logits), torch.stack(model.generate(**first | later, **SCORED | settings).logits))
+    with pytest.raises(exportkit.InputError, match="earlier pictures"):
+        exported.generate(**later, cache=cache.to_eager(), max_new_tokens=1)
+
+
+def test_a_submodule_has_no_weights_to_answer_with(t5):
+    _, exported, inputs = t5
+    with pytest.raises(exportkit.InputError, match=r"can't be called alone.* get_encoder\(\)"):
+        exported.encoder(**inputs)
+
+
+@slow
+def test_prompt_lookup_runs_on_a_graph_of_last_logits(whole):
+    model, tokenizer, folder = whole(SEQ2SEQ, "t5", logits="last")
+    inputs = dict(tokenizer("one two one two", return_tensors="pt"), decoder_input_ids=torch.tensor([[0, 5, 6, 5]]))
+    settings = {"prompt_lookup_num_tokens": 3, "max_new_tokens": 6}
+    assert exportkit.load(folder).generate(**inputs, **settings).equal(model.generate(**inputs, **settings))

@@ -65,7 +65,9 @@ def first_wrong_layer(layers: list[Tensor], sums: list[Tensor], alike: float) ->
 def in_encoder(divergence: Divergence, eager: list[Encoded], inside: EncoderRunner, quiet: float) -> Divergence | None:
     """`inside` also returns its sums. None if the encoder is right."""
     for each in eager:
-        results = inside.run({port.name: each.inputs[port.name] for port in inside.spec.inputs})
+        results = inside.run(
+            {port.name: each.inputs[port.name] for port in inside.spec.inputs if port.name in each.inputs}
+        )
         for name, expected in each.outputs.items():
             if (off := difference(results[name], expected)).error > quiet:
                 sums = [value for value in results.values() if value.is_floating_point()]
