@@ -111,6 +111,7 @@ def answer(model: Any, folder: str, question: Question, max_new_tokens: int | No
         # Its generate() may go over the sound in several passes. Its own limit fits a window, and ours could cut one.
         own_limit = model.generation_config.max_length or model.generation_config.max_new_tokens
         is_limited = max_new_tokens is None and own_limit
+        inputs["return_dict_in_generate"] = False
         ids = model.generate(**inputs, **({} if is_limited else {"max_new_tokens": max_new_tokens or MAX_NEW_TOKENS}))
         print(tokenizer.decode(torch.as_tensor(ids[0]), skip_special_tokens=True).strip())
     else:

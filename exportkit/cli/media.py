@@ -41,7 +41,12 @@ def read_picture(path: str | Path) -> Image:
 
     with _opened(path, "picture") as file:
         try:
-            return ImageOps.exif_transpose(Image.open(file)).convert("RGB")
+            picture = ImageOps.exif_transpose(Image.open(file))
+            if picture.mode in ("I", "F"):
+                raise InputError(f"The picture {path} has 32 bits, and no known range. Convert it to PNG or JPEG.")
+            if picture.mode.startswith("I;16"):  # which Pillow would clip to white
+                picture = picture.convert("I").point(lambda value: value / 256)
+            return picture.convert("RGB")
         except Image.UnidentifiedImageError as error:
             raise InputError(f"{path} is not a picture that Pillow can read. Convert it to PNG or JPEG.") from error
         except Image.DecompressionBombError as error:

@@ -49,6 +49,7 @@ def print_answer(
     model: transformers.GenerationMixin, tokenizer: Tokenizer, inputs: Mapping[str, Any], max_new_tokens: int | None
 ) -> None:
     settings = {"max_new_tokens": max_new_tokens or MAX_NEW_TOKENS, "num_return_sequences": 1}
+    settings["return_dict_in_generate"] = False
     generate = partial(model.generate, **inputs, tokenizer=tokenizer, **settings)
     if (model.generation_config.num_beams or 1) > 1:  # the best beam is known only at the end
         start = 0 if getattr(model.config, "is_encoder_decoder", False) else inputs["input_ids"].shape[1]

@@ -52,7 +52,7 @@ def tiled(short: State, slots: tuple[Slot, ...], length: int, amplify: bool) -> 
         period = held.shape[axis]  # a sliding layer may hold fewer
         places = torch.arange(1, length + 1) % period  # the first token comes last, away from a window's edge
         tensor = state[slot.key] = held.index_select(axis, places)
-        if slot.role is VALUE:
+        if slot.role is VALUE and held.numel():
             # Latent attention keeps a part of its keys under this name, which shows in its other width.
             is_value = short[state_key(slot.layer, KEY.name)].shape == held.shape
             most = max(_LARGEST_VALUE / float(held.abs().max().clamp(min=1)), 1)

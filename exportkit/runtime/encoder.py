@@ -80,7 +80,8 @@ class EncoderRunner:
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
             cause = "The graph asserts against" if ASSERTION in str(error) else "The graph can't take"
             raise InputError(
-                f"{cause} these inputs, which may be too long or too short: {shapes} ({brief(error)}). {_WAY_OUT}"
+                f"{cause} these inputs: {shapes} ({brief(error)}). If they are the processor's own, the text or sound "
+                "is too long or too short, or the picture too small or too narrow. Cut or pad it."
             ) from error
         return {name: torch.from_numpy(array) for name, array in zip(self._outputs, results, strict=True)}
 

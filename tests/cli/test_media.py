@@ -30,6 +30,14 @@ def test_a_picture_comes_in_rgb(tmp_path, mode):
     assert np.array_equal(read_picture(tmp_path / "a.png"), picture.convert("RGB"))
 
 
+def test_a_picture_of_16_bits_keeps_its_shades(tmp_path):
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / "a.png")
+    assert np.array_equal(np.asarray(read_picture(tmp_path / "a.png"))[..., 0], PIXELS[..., 0])
+    Image.fromarray(PIXELS[..., 0].astype(np.float32)).save(tmp_path / "a.tiff")
+    with pytest.raises(InputError, match="32 bits"):
+        read_picture(tmp_path / "a.tiff")
+
+
 def test_a_picture_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[ORIENTATION] = 6
