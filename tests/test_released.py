@@ -14,6 +14,7 @@ from released.interface import describe
 from released.write import EXPORTS
 
 import exportkit
+from exportkit.cli.streaming import MAX_NEW_TOKENS
 from exportkit.targets import TARGETS
 from models.tiny import tiny_model
 
@@ -91,7 +92,9 @@ def breaks(kind, then, now):
         lost = [each for each in then if each not in now]
         return bool(lost) or placed[1][: len(placed[0])] != placed[0] or any(each[2] == "required" for each in added)
     if kind == "flag":
-        return now | {"choices": then["choices"]} != then or not set(then["choices"]) <= set(now["choices"])
+        is_narrower = now["required"] > then["required"] or not set(then["choices"]) <= set(now["choices"])
+        kept = ("repeats", "switch") if then["required"] else ("repeats", "switch", "default")
+        return is_narrower or any(now[name] != then[name] for name in kept)
     return then != now
 
 
@@ -102,6 +105,9 @@ def test_names_signatures_and_flags_are_kept(release):
     assert {TARGETS[name].default_dtype for name in ("ort", "web", "portable")} == {"fp32"}
     then["flag: export --dtype"]["default"] = None
     next(each for each in then["function: exportkit:export"] if each[0] == "dtype")[2] = "None"
+    # `--max-new-tokens` is left to the task, and text generation takes the released number.
+    assert then["flag: generate --max-new-tokens"]["default"] == MAX_NEW_TOKENS
+    then["flag: generate --max-new-tokens"]["default"] = None
     assert {name: now[name] for name in then if breaks(name.split(":")[0], then[name], now[name])} == {}
     added = [name for name in now if name.startswith("flag") and name not in then and now[name]["required"]]
     assert [name for name in added if f"flag: {name.split()[1]} --verbose" in then] == []

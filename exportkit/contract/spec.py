@@ -64,6 +64,9 @@ class DecoderSpec:
     position_axes: int = 0  # a token's positions, where it has several, as its frame, row and column in a picture
     counts_tokens: bool = False  # the graph takes no mask and no positions: each token is real, and follows the past
 
+    def __post_init__(self) -> None:
+        _ = self.growing, self.read_only  # before Dynamo comes to them, as in Slot
+
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""
         if self.max_length and total > self.max_length:

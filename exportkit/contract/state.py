@@ -199,6 +199,10 @@ class Slot:
     order: tuple[int, ...] | None = None  # where the model's own cache has each of these axes, if in another order
     prefix: str = ""  # of its name in a graph: `decoder.` beside the states of cross-attention
 
+    def __post_init__(self) -> None:
+        # Filled now, for Dynamo can't trace the lock that a cached_property takes before Python 3.12.
+        _ = self.layout, self.role, self.key, self.past, self.present
+
     @cached_property
     def layout(self) -> Layout:
         if self.role in (CROSS_KEY, CROSS_VALUE):

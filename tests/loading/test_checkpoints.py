@@ -252,9 +252,10 @@ def test_a_byte_order_mark_beside_custom_code_and_pickled_weights(tmp_path):
 
 
 def test_a_live_model_that_is_no_decoder(out):
-    for model in (torch.nn.Linear(2, 2), tiny_model("llama").model):
-        with pytest.raises(InputError, match="AutoModelForCausalLM"):
-            exportkit.export(model, out)
+    with pytest.raises(InputError, match="AutoModelForCausalLM"):
+        exportkit.export(torch.nn.Linear(2, 2), out)
+    with pytest.raises(InputError, match="AutoModelForCausalLM"):
+        exportkit.export(tiny_model("llama").model, out, task="text-generation")
 
 
 def test_a_check_that_cannot_fit_says_so_first(checkpoint, out, monkeypatch):

@@ -58,6 +58,7 @@ CALLERS = {
 }
 # Samples for what has no OpInfo, and for cases that the OpInfo leaves out. `x(*shape)` makes a tensor.
 OWN = {
+    "_is_all_true": lambda x: [aten._is_all_true(each) for each in (x(2, 3).bool(), torch.tensor([True, False]))],
     "alias": lambda x: [aten.alias(x(2, 3)), aten.alias(x())],
     "conj": lambda x: [aten.conj(x(2, 3))],
     "contiguous": lambda x: [aten.contiguous(x(2, 3).T)],

@@ -7,7 +7,7 @@ import transformers
 from exportkit.tasks.samples import Row, sample
 from models.vision import Unbuilt, recipe, tiny_vision_model, vision_types
 
-FIRST = ("llava", "qwen2_5_vl", "blip-2")
+FIRST = ("llava", "blip-2")  # Pillow is enough for their processors
 NO_PROMPT = ("pix2struct", "pp_formulanet", "vision-encoder-decoder")
 TYPES = [
     pytest.param(name, marks=[] if name in FIRST else pytest.mark.slow)
