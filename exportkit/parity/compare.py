@@ -85,6 +85,8 @@ def _complete_groups(actual: Tensor, expected: Tensor, counts: Tensor) -> Differ
 def state_difference(slot: Slot, actual: Tensor | None, expected: Tensor, mask: Tensor) -> Difference:
     if actual is None or actual.ndim != expected.ndim:
         return INCOMPARABLE
+    if 0 in slot.shape:  # of no width, as a latent layer's rotated keys are if it rotates none
+        return INCOMPARABLE if actual.numel() or expected.numel() else Difference(0, 0)
     if isinstance(slot.layout, Grouped):
         return _complete_groups(actual, expected, (mask != 0).sum(1) // slot.group)
     if not slot.role.is_attention:

@@ -12,8 +12,9 @@ from helpers import assert_all_passed, cli, graph_of, needs_v5
 import exportkit
 from exportkit import InputError
 from exportkit.contract.report import Report
+from exportkit.contract.state import Slot
 from exportkit.lowering.passes import order
-from exportkit.parity.compare import TOLERANCE, Tolerance, difference
+from exportkit.parity.compare import TOLERANCE, Tolerance, difference, state_difference
 from exportkit.patching import engine
 from exportkit.patching.patch import MODELS, Patch, Replace, to
 from exportkit.targets import Kernel
@@ -60,6 +61,14 @@ def test_a_nan_and_comparing_nothing_fail():
     assert difference(torch.tensor([torch.nan]), torch.tensor([torch.nan])).error == torch.inf
     assert difference(torch.zeros(0), torch.zeros(0)).error == torch.inf
     assert not Report("graph", "model", 1e-3, 1e-4).passed
+
+
+def test_a_state_of_no_width_must_be_empty_on_both_sides():
+    slot, mask = Slot(0, "value", (1, None, 0)), torch.ones(2, 3)
+    empty, full = torch.zeros(2, 1, 3, 0), torch.zeros(2, 1, 3, 4)
+    pairs = ((empty, empty), (empty, full), (full, empty))
+    assert [state_difference(slot, *pair, mask).error for pair in pairs] == [0, torch.inf, torch.inf]
+    assert state_difference(Slot(0, "value", (1, None, 4)), empty, empty, mask).error == torch.inf
 
 
 def test_tokens_that_amplify_rounding_are_no_alarm(exported, monkeypatch):
