@@ -12,11 +12,22 @@ from exportkit.compat.tracer import Operator, decomposition, schema_of
 from exportkit.errors import ExportError
 from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
 
+_CONVERSIONS = (torch.ops.aten.to.device, torch.ops.aten.to.dtype, torch.ops.aten.to.dtype_layout)
+
 
 def _storages(node: torch.fx.Node) -> list[StorageWeakRef]:
     """Traced values share a storage just where the real ones do, whether or not an operator's schema says so."""
     tensors = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
     return [StorageWeakRef(each.untyped_storage()) for each in tensors]
+
+
+def _drop_copies_onto_themselves(graph: torch.fx.Graph) -> None:
+    """torch records one for `self.table = self.table.to(device)`, where the table is there already."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        held, written = node.args[:2]
+        is_same = isinstance(written, torch.fx.Node) and written.target in _CONVERSIONS and written.args[0] is held
+        if is_same and not node.users and _storages(written) == _storages(held):
+            graph.erase_node(node)
 
 
 def _writes_where_another_reads(graph: torch.fx.Graph) -> bool:
@@ -54,6 +65,7 @@ def _hidden_views(graph: torch.fx.Graph) -> list[Operator]:
 def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """A program whose in-place operators can each be read as the plain one."""
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    _drop_copies_onto_themselves(program.graph)
     if not any(map(_writes_where_another_reads, graphs)):
         return program
     # torch would keep these whole, and lose the writes that go through them

@@ -61,6 +61,11 @@ def test_sizes_take_part_in_arithmetic_as_numbers():
     assert_right_at_other_sizes(function)
 
 
+def test_padding_between_transposes_survives_onnxruntimes_optimizer():
+    assert_right_at_other_sizes(lambda x: (F.pad(x.mT, (3, 0)).mT,))
+    assert_right_at_other_sizes(lambda x: (F.pad(x.mT, (x.shape[0], 1, 2, 0)).mT,))
+
+
 def test_layouts_and_reductions_are_right_at_other_sizes():
     def function(x):
         batch, length, _ = x.shape

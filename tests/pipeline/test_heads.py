@@ -159,6 +159,13 @@ def test_an_embedder_follows_its_rope_past_the_switch(kind, out):
     assert {"rope-switch-reached", "rope-switch"} <= {each.name for each in report.scenarios}
 
 
+@pytest.mark.slow
+def test_a_buffer_that_is_assigned_to_itself_is_no_state(out):
+    model = tiny_head_model("ctrl", EMBEDDER)
+    exportkit.export(model, out, check=False)
+    assert_close(exportkit.load(out)(IDS).last_hidden_state, model(IDS).last_hidden_state)
+
+
 def test_the_types_with_a_head():
     assert {"llama", "gpt2"} <= set(head_types(CLASSIFIER)) <= set(head_types(EMBEDDER))
     assert "mamba" in set(head_types(EMBEDDER)) - set(head_types(CLASSIFIER))

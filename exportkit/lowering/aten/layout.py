@@ -140,8 +140,9 @@ def _constant_pad(g: Emitter, out: Result, x: Value, amounts: list[Size], fill: 
         return _filled(g, out, fill)
     if not amounts:
         return x
-    axes = [-1 - axis for axis in range(len(amounts) // 2)]
-    return g.op("Pad", x, g.sizes(amounts[::2] + amounts[1::2]), g.cast(fill, out.dtype), g.const(axes))
+    # For every axis: when onnxruntime moves a Transpose past a Pad, it overlooks the input that names some.
+    by_axis = [*amounts, *[0] * (2 * len(dims(x)) - len(amounts))][::-1]
+    return g.op("Pad", x, g.sizes(by_axis[1::2] + by_axis[::2]), g.cast(fill, out.dtype))
 
 
 @translates("flip")
