@@ -35,7 +35,7 @@ def _opened(path: str | Path, kind: str) -> BinaryIO:
 
 
 def read_picture(path: str | Path) -> Image:
-    """A picture in RGB, turned upright as its EXIF data says."""
+    """A picture in RGB, turned upright as its EXIF data says. What is transparent is white, as in processors."""
     require_extra("image")
     from PIL import Image, ImageOps
 
@@ -46,6 +46,8 @@ def read_picture(path: str | Path) -> Image:
                 raise InputError(f"The picture {path} has 32 bits, and no known range. Convert it to PNG or JPEG.")
             if picture.mode.startswith("I;16"):  # which Pillow would clip to white
                 picture = picture.convert("I").point(lambda value: value / 256)
+            if picture.has_transparency_data:
+                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
             return picture.convert("RGB")
         except Image.UnidentifiedImageError as error:
             raise InputError(f"{path} is not a picture that Pillow can read. Convert it to PNG or JPEG.") from error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 import transformers
@@ -59,6 +59,12 @@ class GeneratingShell(_Exported):
 
     def _get_logits_processor(self, *args: object, **kwargs: object) -> transformers.LogitsProcessorList:
         return self.adapt_processors(super()._get_logits_processor(*args, **kwargs))
+
+    def _get_candidate_generator(self, *args: object, model_kwargs: dict[str, Any], **kwargs: object) -> object:
+        """The first step of assisted decoding feeds the whole prompt, whatever the cache holds."""
+        if (cache := model_kwargs.get("cache")) is not None and cache.get_seq_length():
+            raise InputError("Prompt lookup and assisted decoding can't go on from a cache. Drop one or the other.")
+        return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(
         self, settings: transformers.GenerationConfig, arguments: dict[str, object], *_: object, **__: object

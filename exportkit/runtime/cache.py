@@ -332,3 +332,22 @@ def holding(given: object, spec: DecoderSpec, config: transformers.PretrainedCon
         yield cache
     if given is not None and given is not cache:
         cache.write_back(given)
+
+
+def line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> range:
+    """Where a prompt lies in the sequence. It holds the cached tokens too, unless the mask covers them besides."""
+    past, total = cache.get_seq_length(), prompt if mask is None else mask.shape[1]
+    if total not in (prompt, past + prompt):
+        fits = f"{prompt}, or {past + prompt} if the prompt follows the {past} cached tokens" if past else prompt
+        raise InputError(f"attention_mask has length {total}, and the prompt has {prompt}. It needs length {fits}.")
+    if total < past:
+        raise InputError(
+            f"The cache holds {past} tokens, and the prompt has only {total}. Pass the whole prompt, cached part "
+            f"included, or an attention_mask of length {past + prompt}."
+        )
+    if total == past:  # the last token's logits are not in the cache
+        if past > 1 and cache.can_keep(past - 1):
+            cache.crop(-1)
+        else:
+            cache.reset()
+    return range(total - prompt, total)

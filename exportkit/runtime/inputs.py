@@ -13,7 +13,8 @@ from exportkit.runtime.packed import window_refusal
 from exportkit.runtime.runner import Feed, Tensor
 
 _INSTEAD = {
-    "output_hidden_states": "With --hidden-states, a call returns `last_hidden_state`.",
+    "output_hidden_states": "A decoder that is exported alone with --hidden-states returns `last_hidden_state`.",
+    "output_attentions": "Drop it, or what asks for it, such as Whisper's `return_token_timestamps`.",
 }
 _SHORTEN = "Shorten the prompt, or lower max_new_tokens."
 

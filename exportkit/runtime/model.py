@@ -16,7 +16,7 @@ from exportkit.compat.generating import GeneratingModule
 from exportkit.compat.transformers import CACHE_NAME, IS_V5
 from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError
-from exportkit.runtime.cache import ExportedCache, given_cache, holding
+from exportkit.runtime.cache import ExportedCache, given_cache, holding, line_up
 from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.configs import read_config, read_generation_config
 from exportkit.runtime.folder import open_folder
@@ -181,29 +181,10 @@ class ExportedModel(GeneratingModule):
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         held = holding(given_cache(kwargs), self._manifest.spec, self.config)
         with held as cache, torch_threads(self._torch_threads), ExitStack() as undo:
-            place = _NO_PROMPT if prompt is None else _line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
+            place = _NO_PROMPT if prompt is None else line_up(cache, prompt.shape[1], kwargs.get("attention_mask"))
             undo.callback(_prompt.reset, _prompt.set(place))
             ours = {CACHE_NAME: cache, "use_cache": True, "cache_implementation": None}
             return super().generate(ids, *args, **kwargs | ours)
-
-
-def _line_up(cache: ExportedCache, prompt: int, mask: Tensor | None) -> range:
-    """Where a prompt lies in the sequence. It holds the cached tokens too, unless the mask covers them besides."""
-    past, total = cache.get_seq_length(), prompt if mask is None else mask.shape[1]
-    if total not in (prompt, past + prompt):
-        fits = f"{prompt}, or {past + prompt} if the prompt follows the {past} cached tokens" if past else prompt
-        raise InputError(f"attention_mask has length {total}, and the prompt has {prompt}. It needs length {fits}.")
-    if total < past:
-        raise InputError(
-            f"The cache holds {past} tokens, and the prompt has only {total}. Pass the whole prompt, cached part "
-            f"included, or an attention_mask of length {past + prompt}."
-        )
-    if total == past:  # the last token's logits are not in the cache
-        if past > 1 and cache.can_keep(past - 1):
-            cache.crop(-1)
-        else:
-            cache.reset()
-    return range(total - prompt, total)
 
 
 def _total(prompt: range, past: int, tokens: Tensor, mask: Tensor | None, new: int | None) -> int:

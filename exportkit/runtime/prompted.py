@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, CausalLMOu
 from exportkit.compat.transformers import CACHE_NAME, wrap_positions_for_generation
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, INPUTS_EMBEDS, LAYER_FEATURES, POSITION_IDS
 from exportkit.errors import InputError
-from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.cache import ExportedCache, line_up
 from exportkit.runtime.inputs import as_mask, as_tensor, checked_feed, checked_tokens, refuse_others
 from exportkit.runtime.loss import Loss
 from exportkit.runtime.positions import later_positions, offsets_after
@@ -23,6 +23,7 @@ from exportkit.system.intercept import arguments_of
 
 _ENCODED = "mm_encoder_outputs"
 _SEQUENCE = "sequence_ids"  # all of generate()'s tokens so far, of which a step gets only the new ones
+_IS_PROMPT = "is_first_iteration"
 _NOUNS = {"image": "pictures", "audio": "sounds"}
 
 
@@ -42,9 +43,14 @@ class PromptedShell(Shell):
         own = kind.prepare_inputs_for_generation
 
         def prepare(model: PromptedShell, given: dict[str, Any]) -> dict[str, Any]:
-            return own(model, **given) | {_SEQUENCE: given.get(INPUT_IDS)}
+            return own(model, **given) | {_SEQUENCE: given.get(INPUT_IDS), _IS_PROMPT: given.get(_IS_PROMPT)}
 
         kind.prepare_inputs_for_generation = with_signature_of(own, prepare)
+
+    def resume(self, cache: ExportedCache, arguments: dict[str, Any]) -> None:
+        ids, mask = arguments.get(INPUT_IDS, arguments.get("inputs")), arguments.get(ATTENTION_MASK)
+        if ids is not None:
+            line_up(cache, as_tensor(INPUT_IDS, ids, 2).shape[1], None if mask is None else as_mask(mask))
 
     def _places(self, ids: Tensor) -> Tensor:
         return ids.eq(self.encoder_runner.spec.placeholder or 0)
@@ -75,7 +81,13 @@ class PromptedShell(Shell):
             output = self._encoded(given | ({INPUT_IDS: ids} if reads_prompt else {}))
         if output is None or not is_needed:
             return None
-        return torch.cat([each.reshape(-1, each.shape[-1]) for each in output.pooler_output]).float()
+        rows = torch.cat([each.reshape(-1, each.shape[-1]) for each in output.pooler_output]).float()
+        if rows.shape[1] != (width := sum(int(port.axes[-1]) for port in spec.outputs)):
+            raise InputError(
+                f"The features in {_ENCODED} have width {rows.shape[1]}, and this export's have {width}. Pass those "
+                f"of its own get_{spec.modality}_features()."
+            )
+        return rows
 
     def _for_new_tokens(self, features: Tensor | None, places: Tensor, sequence: Tensor | None) -> Tensor:
         """A later turn may bring the pictures of the whole conversation, or only its own."""
@@ -133,14 +145,15 @@ class PromptedShell(Shell):
         return {INPUT_IDS: ids} | {name: tensor[:, -ids.shape[1] :] for name, tensor in tensors.items()}
 
     def answer(self, arguments: dict[str, Any], cache: ExportedCache) -> CausalLMOutputWithPast:
-        names = (INPUT_IDS, POSITION_IDS, "labels", "logits_to_keep", _SEQUENCE)
-        ids, positions, labels, logits_to_keep, sequence = (arguments.pop(name, None) for name in names)
+        names = (INPUT_IDS, POSITION_IDS, "labels", "logits_to_keep", _SEQUENCE, _IS_PROMPT)
+        ids, positions, labels, logits_to_keep, sequence, is_prompt = (arguments.pop(name, None) for name in names)
         if ids is None:
             raise InputError("Pass input_ids, which tell this model where its pictures or sounds go.")
         ids, past, width = as_tensor(INPUT_IDS, ids, 2), cache.get_seq_length(), self.manifest.spec.embedding_size
         embeddings, places = self._lookup(ids), self._places(ids)
         for_positions, mask = dict(arguments), arguments.pop(ATTENTION_MASK, None)
-        is_generated = sequence is not None and past > 0 and ids.shape[1] == 1  # a placeholder is then a token as any
+        # A placeholder that the model has generated is a token like any other.
+        is_generated = sequence is not None and not is_prompt and past > 0 and ids.shape[1] == 1
         features = self._features(arguments, ids, is_needed=not past or (bool(places.any()) and not is_generated))
         by_token = self._by_token(arguments, ids.long())
         refuse_others(arguments)

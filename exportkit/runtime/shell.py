@@ -131,6 +131,9 @@ class Shell(GeneratingShell):
     def answer(self, arguments: dict[str, Any], cache: ExportedCache) -> transformers.utils.ModelOutput:
         raise NotImplementedError
 
+    def resume(self, cache: ExportedCache, arguments: dict[str, Any]) -> None:
+        """Make ready a cache that generate() was given, with these arguments."""
+
     def new_cache(self) -> ExportedCache:
         return ExportedCache(self.manifest.spec, self.config)
 
@@ -170,6 +173,8 @@ class Shell(GeneratingShell):
         with ExitStack() as stack, torch_threads(1), _setting(_is_generating):
             if (given := given_cache(kwargs)) is not None:
                 kwargs[CACHE_NAME] = stack.enter_context(holding(given, self.manifest.spec, self.config))
+                kwargs["use_cache"] = True  # or each step would append the whole sequence
+                self.resume(kwargs[CACHE_NAME], dict(zip(["inputs"], args, strict=False)) | kwargs)
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def save_pretrained(self, *args: object, **kwargs: object) -> NoReturn:

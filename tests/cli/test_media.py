@@ -30,6 +30,14 @@ def test_a_picture_comes_in_rgb(tmp_path, mode):
     assert np.array_equal(read_picture(tmp_path / "a.png"), picture.convert("RGB"))
 
 
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "a.png"), ("LA", "a.png"), ("RGBA", "a.gif")])
+def test_a_drawing_on_a_transparent_ground_lies_on_white(tmp_path, mode, name):
+    picture = Image.new("RGBA", (2, 1))
+    picture.putpixel((0, 0), (0, 0, 0, 255))
+    picture.convert(mode).save(tmp_path / name)
+    assert np.asarray(read_picture(tmp_path / name)).tolist() == [[[0, 0, 0], [255, 255, 255]]]
+
+
 def test_a_picture_of_16_bits_keeps_its_shades(tmp_path):
     Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / "a.png")
     assert np.array_equal(np.asarray(read_picture(tmp_path / "a.png"))[..., 0], PIXELS[..., 0])

@@ -38,7 +38,7 @@ HOMES = {
     "_trace": ("torch.export", ALWAYS),
     "_get_range_constraints": ("torch.export._trace", ALWAYS),
     "_reshape_view_helper": ("torch._refs", ALWAYS),
-    "_get_logits_processor _update_model_kwargs_for_generation _validate_model_kwargs": (
+    "_get_candidate_generator _get_logits_processor _update_model_kwargs_for_generation _validate_model_kwargs": (
         "transformers:GenerationMixin",
         ALWAYS,
     ),

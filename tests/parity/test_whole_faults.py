@@ -9,7 +9,7 @@ from helpers import assert_all_passed, copy_of
 import exportkit
 from exportkit.contract.manifest import Digest, Manifest
 from exportkit.runtime import encoder
-from exportkit.runtime.shell import Shell
+from exportkit.runtime.encoder_decoder import EncoderDecoderShell
 from models.tasks import SEQ2SEQ, SPEECH, VISION
 
 DECODER = "decoder_model_merged"
@@ -109,12 +109,8 @@ def test_pictures_in_each_others_rows_are_found(whole, monkeypatch):
 @slow
 def test_a_cross_state_left_from_the_last_input_is_found(whole, monkeypatch):
     model, _, folder = whole(SPEECH, "whisper")
-    caches, new_cache = [], Shell.new_cache
-
-    def reused(self):
-        caches.append(caches[-1] if caches else new_cache(self))
-        caches[-1].crop(-caches[-1].get_seq_length())
-        return caches[-1]
-
-    monkeypatch.setattr(Shell, "new_cache", reused)
-    assert not exportkit.check(folder, model, scenarios=["sound", "sound-call"]).passed
+    first, context = {}, EncoderDecoderShell._context
+    monkeypatch.setattr(EncoderDecoderShell, "_context", lambda *given: first.setdefault(given[-1], context(*given)))
+    report = exportkit.check(folder, model, scenarios=["sound", "sound-call"])
+    (failure,) = report.failures
+    assert (failure.name, failure.divergence.tensor) == ("sound-call", "present.0.encoder.key")

@@ -237,6 +237,29 @@ def test_conversations_take_turns_on_a_model_with_several_position_axes(settings
         exported.generate(**later, cache=cache.to_eager(), max_new_tokens=1)
 
 
+@pytest.mark.parametrize("model_type", ["llava", *(pytest.param(each, marks=slow) for each in ("gemma3", "qwen3_vl"))])
+def test_generate_feeds_no_cached_token_again(model_type, whole):
+    model, processor, folder = whole(VISION, model_type)
+    exported, inputs = exportkit.load(folder), sample(processor, "image", [Row(5, ((90, 150),))], True)
+    ids = inputs["input_ids"]
+    picture_end = int((ids[0] == model.config.image_token_id).nonzero()[-1]) + 1
+    for length, settings in ((ids.shape[1], {}), (ids.shape[1], {"use_cache": False}), (picture_end, {})):
+        prompt = {name: each[:, :length] if each.shape == ids.shape else each for name, each in inputs.items()}
+        ours = exported.generate(**prompt, cache=exported(**prompt).cache, **SCORED | settings)
+        assert_close(torch.stack(ours.logits), torch.stack(model.generate(**prompt, **SCORED).logits))
+    with pytest.raises(exportkit.InputError, match="can't go on from a cache"):
+        exported.generate(**inputs, cache=exported(**inputs).cache, prompt_lookup_num_tokens=2, max_new_tokens=3)
+
+
+@slow
+def test_features_that_lack_what_the_layers_add_are_refused(whole):
+    model, processor, folder = whole(VISION, "qwen3_vl")
+    inputs = sample(processor, "image", [Row(5, ((90, 150),))], True)
+    features = model.get_image_features(inputs.pop("pixel_values"), inputs["image_grid_thw"], return_dict=True)
+    with pytest.raises(exportkit.InputError, match=r"its own get_image_features\(\)"):
+        exportkit.load(folder).generate(**inputs, mm_encoder_outputs={"image": features}, max_new_tokens=1)
+
+
 def test_a_submodule_has_no_weights_to_answer_with(t5):
     _, exported, inputs = t5
     with pytest.raises(exportkit.InputError, match=r"can't be called alone.* get_encoder\(\)"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +30,19 @@ def _keep(kept: list[Tensor], _: object, args: object, output: Tensor | tuple[Te
     kept.append(output[0] if isinstance(output, tuple) else output)
 
 
+def _spoil(_: object, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
+    (output[0] if isinstance(output, tuple) else output).fill_(torch.nan)
+
+
+def _count_read(encoder: Encoder, item: Mapping[str, Tensor], layers: Sequence[torch.nn.Module]) -> int:
+    """A graph lacks the last layers if nothing reads them, as LLaVA reads the one before the last."""
+    for count in range(len(layers), 0, -1):
+        with layers[count - 1].register_forward_hook(_spoil), torch.no_grad():
+            if any(each.isnan().any() for each in encoder.module.encode(item).values()):
+                return count
+    return 0
+
+
 def encoded_by_eager(encoder: Encoder, inputs: Mapping[str, Tensor]) -> list[Encoded]:
     """The encoder's layers are the members of the longest module list that runs."""
     given = {port.name: inputs[port.name] for port in encoder.spec.inputs if port.name in inputs}
@@ -44,8 +57,9 @@ def encoded_by_eager(encoder: Encoder, inputs: Mapping[str, Tensor]) -> list[Enc
                 for layer in layers:
                     hooks.enter_context(layer.register_forward_hook(partial(_keep, kept)))
             outputs = encoder.module.encode(item)
-        outermost = (kept for layers, kept in zip(lists, seen, strict=True) if len(kept) == len(layers))
-        results.append(Encoded(item, outputs, max(outermost, key=len, default=[])))
+        outermost = ((list(layers), kept) for layers, kept in zip(lists, seen, strict=True) if len(kept) == len(layers))
+        stack, kept = max(outermost, key=lambda each: len(each[1]), default=([], []))
+        results.append(Encoded(item, outputs, kept[: _count_read(encoder, item, stack)]))
     return results
 
 
