@@ -177,7 +177,8 @@ def test_a_real_model_with_a_tuned_head(out):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         SMOL, num_labels=3, num_hidden_layers=6
     ).float()
-    assert_all_passed(exportkit.export(adapted := lora(model, task_type="SEQ_CLS"), out).report)
+    adapted, tokenizer = lora(model, task_type="SEQ_CLS"), transformers.AutoTokenizer.from_pretrained(SMOL)
+    assert_all_passed(exportkit.export(adapted, out, tokenizer=tokenizer).report)
     texts = ["A fine film.", "I left before the end, and so did everyone else."]
     inputs = transformers.AutoTokenizer.from_pretrained(out)(texts, padding=True, return_tensors="pt")
     assert_close(exportkit.load(out)(**inputs).logits, adapted(**inputs).logits)
