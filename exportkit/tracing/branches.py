@@ -48,6 +48,9 @@ class Branch:
     place: str
     in_own_code: bool
 
+    def in_terms_of(self, sizes: Sizes) -> Branch:
+        return Branch(sizes.rewrite(self.condition), self.place, self.in_own_code)
+
 
 # Asked whether there is a past, sympy answers by itself that sizes are positive. So any own code may have asked.
 HAS_PAST = Branch(T > S, "", in_own_code=True)
@@ -87,10 +90,13 @@ class BranchLog:
     def __init__(self) -> None:
         self._branches: dict[Branch, None] = {}
         self.unanswered: Exception | None = None  # raised where own code needed a number that the tracer lacks
+        self.on_branch: Callable[[Branch], None] = lambda _: None  # hears of each branch once
 
     def note(self, condition: Condition, frame: FrameType, in_own_code: bool) -> None:
         place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-        self._branches[Branch(condition, place, in_own_code)] = None
+        if (branch := Branch(condition, place, in_own_code)) not in self._branches:
+            self._branches[branch] = None
+            self.on_branch(branch)
 
     def listen(self, shape_env: Any, settle: Callable[[sympy.Basic, FrameType], tuple[bool, bool]]) -> None:
         """`settle` answers a question of own code about data, and says whether the program must assert the answer."""
@@ -125,7 +131,7 @@ class BranchLog:
 
     def branches(self, sizes: Sizes, symbols: Set[sympy.Symbol] = frozenset({B, S, T})) -> list[Branch]:
         """Those on the sizes of a call. One on a size that depends on data is an assertion in the program."""
-        named = (Branch(sizes.rewrite(each.condition), each.place, each.in_own_code) for each in self._branches)
+        named = (each.in_terms_of(sizes) for each in self._branches)
         return [each for each in dict.fromkeys(named) if each.condition.free_symbols <= symbols]
 
 
@@ -174,11 +180,16 @@ def _plainest(solver: Solver, condition: Condition) -> Condition:
     return condition
 
 
-def _guard(condition: Condition, text: str, place: str) -> Guard:
-    refusal = ExportError(
+def one_sided(text: str, place: str) -> ExportError:
+    """The refusal of a branch whose other side is needed too."""
+    return ExportError(
         f"The model branches on a size ({text}) at {place}, and a graph can hold only one side. "
         "Rewrite the branch with tensor operations, such as torch.where."
     )
+
+
+def _guard(condition: Condition, text: str, place: str) -> Guard:
+    refusal = one_sided(text, place)
     try:
         guard = Guard(as_expression(condition), text, place)
     except Inexpressible as error:

@@ -18,15 +18,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from exportkit.contract.port import Port
 from exportkit.contract.signature import Signature
 from exportkit.contract.spec import DecoderSpec
-from exportkit.errors import ExportError
 from exportkit.patching.scan import as_one_operator
 from exportkit.tasks.flat import named_axes, tie_named_axes
 from exportkit.tasks.part import Encoder, Tensor, Tensors
-from exportkit.tracing.branches import Branch, BranchLog, unproved
+from exportkit.tracing.branches import Branch, BranchLog, one_sided, unproved
 from exportkit.tracing.examples import Examples
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
 from exportkit.tracing.program import Trace, export_program
-from exportkit.tracing.sizes import symbol
+from exportkit.tracing.sizes import Sizes, symbol
 from exportkit.tracing.values import Varies
 
 
@@ -49,6 +48,14 @@ def _never_settled(*_: object) -> tuple[bool, bool]:
     raise Varies
 
 
+def _require_taken(encoder: Encoder, branch: Branch) -> None:
+    """A graph that raised on one of the processor's ordinary inputs would be of no use."""
+    for example in encoder.examples:
+        sizes = {symbol(name): sympy.Integer(size) for name, size in _sizes(encoder.spec.inputs, example).items()}
+        if branch.condition.xreplace(sizes) == sympy.false and unproved([branch]):
+            raise one_sided(str(branch.condition), branch.place)
+
+
 def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
     module, ports, log = encoder.module, encoder.spec.inputs, BranchLog()
     forward, examples = module.forward, [_as_inputs(ports, each) for each in encoder.examples]
@@ -59,7 +66,9 @@ def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
             refuse_fixed_sizes(symbols)
             Examples(inputs, examples).answer_for(symbols[0].node.shape_env)
             log.listen(symbols[0].node.shape_env, _never_settled)
-        tie_named_axes(dict(zip(ports, inputs, strict=True)))
+        tie_named_axes(named := dict(zip(ports, inputs, strict=True)))
+        sizes = Sizes(named)  # a branch is refused when it is met, as the rest of a trace can take minutes
+        log.on_branch = lambda branch: _require_taken(encoder, branch.in_terms_of(sizes))
         try:
             return forward(*inputs)
         except GuardOnDataDependentSymNode as error:  # torch would print the graph so far
@@ -77,17 +86,6 @@ def _traced(encoder: Encoder, spec: DecoderSpec) -> Trace:
     known = {symbol(name) for port in ports for name in named_axes(port).values()}
     trace.asserted = unproved(log.branches(trace.sizes(), known))
     return trace
-
-
-def _require_taken(encoder: Encoder, branch: Branch) -> None:
-    """A graph that raised on one of the processor's ordinary inputs would be of no use."""
-    for example in encoder.examples:
-        sizes = {symbol(name): sympy.Integer(size) for name, size in _sizes(encoder.spec.inputs, example).items()}
-        if branch.condition.xreplace(sizes) == sympy.false:
-            raise ExportError(
-                f"The model branches on a size ({branch.condition}) at {branch.place}, and a graph can hold only one "
-                "side. Rewrite the branch with tensor operations, such as torch.where."
-            )
 
 
 def trace_encoder(encoder: Encoder, spec: DecoderSpec) -> Trace:
