@@ -1,6 +1,6 @@
 """The check reaches far lengths with a tiled past, and takes the path that `load` takes."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -173,7 +173,8 @@ def test_scenarios_stay_within_what_the_graph_takes(windowed):
         def refusal(self, batch, new, total):
             return "Too many." if batch * total > 1000 or batch > 2 else None
 
-    found = planned(Guarded(**vars(probe(windowed[0]).spec)))
+    spec = probe(windowed[0]).spec
+    found = planned(Guarded(**{field.name: getattr(spec, field.name) for field in fields(spec)}))
     assert [found[name].steps[-1].feed.mask.shape for name in ("far", "left-pad-far")] == [(1, 1000), (2, 500)]
     assert "sliding-window" not in found
     assert found["reorder"].why_not_run.endswith("Too many.")
