@@ -112,7 +112,13 @@ def answer(model: Any, folder: str, question: Question, max_new_tokens: int | No
         own_limit = model.generation_config.max_length or model.generation_config.max_new_tokens
         is_limited = max_new_tokens is None and own_limit
         inputs["return_dict_in_generate"] = False
-        ids = model.generate(**inputs, **({} if is_limited else {"max_new_tokens": max_new_tokens or MAX_NEW_TOKENS}))
+        inputs |= {} if is_limited else {"max_new_tokens": max_new_tokens or MAX_NEW_TOKENS}
+        try:
+            ids = model.generate(**inputs)
+        except ExportkitError:
+            raise
+        except ValueError as error:  # as for more new tokens than the decoder has positions
+            raise InputError(f"The model refuses these settings: {error}") from error
         print(tokenizer.decode(torch.as_tensor(ids[0]), skip_special_tokens=True).strip())
     else:
         print_answer(model, tokenizer, inputs, max_new_tokens)

@@ -20,7 +20,7 @@ def _admit_to_pipeline(kind: type) -> None:
         names.append(kind.__name__)
 
 
-class _Exported:
+class Unmovable:
     """Stands before transformers' classes among the bases. It stays on the CPU, in fp32."""
 
     device, dtype = torch.device("cpu"), torch.float32
@@ -34,6 +34,10 @@ class _Exported:
                 'Give a pipeline device="cpu".'
             )
         return self
+
+
+class _Exported(Unmovable):
+    """Names a bad argument of `generate` as such."""
 
     def _validate_model_kwargs(self, arguments: dict[str, object]) -> None:
         try:

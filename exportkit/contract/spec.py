@@ -36,6 +36,11 @@ class EncoderSpec:
     output_class: str | None = None  # what a classifier or an embedder returns in transformers
 
     @property
+    def needs_mask(self) -> bool:
+        """Without one, the model would make a mask in a way of its own."""
+        return any(port.name == "attention_mask" and port.fill is None for port in self.inputs)
+
+    @property
     def takes_one_row(self) -> bool:
         """Without a padding token, transformers' classifiers can't tell where a row ends, and take only one."""
         return self.feeds is None and self.outputs[0].name == "logits" and self.pad_token_id is None

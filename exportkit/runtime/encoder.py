@@ -85,6 +85,10 @@ class EncoderRunner:
             ) from error
         return {name: torch.from_numpy(array) for name, array in zip(self._outputs, results, strict=True)}
 
+    def completed(self, given: Mapping[str, object]) -> dict[str, Tensor]:
+        """All of the graph's inputs, also those that a caller may leave out."""
+        return self._completed(self._tensors(given))
+
     def run(self, given: Mapping[str, object]) -> dict[str, Tensor]:
         """The outputs by name, for a whole batch."""
         return self._run(self._tensors(given))

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
 from exportkit.contract.signature import ATTENTION_MASK, ENCODER_MASK, ENCODER_STATES, LAST_HIDDEN_STATE
 from exportkit.errors import InputError
-from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.cache import ExportedCache, line_up
 from exportkit.runtime.encoder import EncoderRunner
 from exportkit.runtime.inputs import as_mask, as_tensor, checked_feed, checked_tokens, refuse_others
 from exportkit.runtime.loss import Loss
@@ -20,11 +20,13 @@ from exportkit.runtime.shell import Shell
 
 _IGNORED_LABEL = -100
 _NOT_IN_A_GRAPH = ("output_attentions", "output_hidden_states", "inputs_embeds")
+_MASKS = (ATTENTION_MASK, "source_mask")
 
 
 @dataclass
 class EncoderOutput(BaseModelOutput):
     attention_mask: Tensor | None = None  # where the encoder makes its own, as one does that shortens its input
+    source_mask: Tensor | None = None  # from which it made that
 
 
 class _Encoder:
@@ -36,15 +38,35 @@ class _Encoder:
     def forward(self, *args: object, **kwargs: Any) -> EncoderOutput:
         refuse_others({name: kwargs.get(name) for name in _NOT_IN_A_GRAPH})
         given = dict(zip((port.name for port in self._runner.spec.inputs), args, strict=False)) | kwargs
-        results = self._runner.run(self._runner.take(given))
-        return EncoderOutput(results[LAST_HIDDEN_STATE], attention_mask=results.get(ENCODER_MASK))
+        inputs = self._runner.completed(self._runner.take(given))
+        results = self._runner.run(inputs)
+        source_mask = inputs.get(ATTENTION_MASK) if ENCODER_MASK in results else None
+        return EncoderOutput(
+            results[LAST_HIDDEN_STATE], attention_mask=results.get(ENCODER_MASK), source_mask=source_mask
+        )
 
     __call__ = forward
+
+
+def _shortened_mask(encoded: object, mask: object) -> Tensor | None:
+    """Eager may shorten each call's mask anew, and an export does so only in its encoder's graph."""
+    own, source = (encoded.get(name) if isinstance(encoded, Mapping) else None for name in _MASKS)
+    if own is None and mask is not None:
+        raise InputError("These encoder_outputs lack their mask. Pass those of this model's get_encoder().")
+    if source is not None and not (source.all() if mask is None else source.equal(torch.as_tensor(mask).to(source))):
+        raise InputError("These encoder_outputs were made with another attention_mask. Pass the same one to both.")
+    return own
 
 
 class EncoderDecoderShell(Shell):
     def get_encoder(self, *_: object, **__: object) -> _Encoder:
         return _Encoder(self.encoder_runner)
+
+    def resume(self, cache: ExportedCache, arguments: dict[str, Any]) -> None:
+        """Without the decoder's mask, generate() takes all its ids for new ones."""
+        ids, mask = arguments.get("decoder_input_ids"), arguments.get("decoder_attention_mask")
+        if ids is not None and mask is not None:
+            line_up(cache, as_tensor("decoder_input_ids", ids, 2).shape[1], as_mask(mask))
 
     def _context(self, encoded: Any, mask: object, rows: int) -> dict[str, Tensor]:
         """What cross-attention reads."""
@@ -56,10 +78,7 @@ class EncoderDecoderShell(Shell):
                 f"{width}. Pass as many rows of decoder_input_ids as of the encoder's input."
             )
         if any(port.name == ENCODER_MASK for port in self.encoder_runner.spec.outputs):
-            own = encoded.get(ATTENTION_MASK) if isinstance(encoded, Mapping) else None
-            if own is None and mask is not None:
-                raise InputError("These encoder_outputs lack their mask. Pass those of this model's get_encoder().")
-            mask = own
+            mask = _shortened_mask(encoded, mask)
         if ENCODER_MASK not in ports or mask is None:
             return {ENCODER_STATES: states}
         if (kept := as_mask(mask)).shape != states.shape[:2]:
@@ -92,6 +111,8 @@ class EncoderDecoderShell(Shell):
         cache.require_context(context[ENCODER_STATES].shape[1])
         feed = replace(checked_feed(self.manifest, ids, past, own_mask, positions), context=context)
         loss = None if labels is None else Loss.of(None, ids.shape, self.manifest.spec.vocab_size, shift_labels=labels)
+        if loss:
+            loss.warn_of_differences(feed.kept, self.config, has_own=False)
         logits = self.logits(feed, cache, logits_to_keep, labels is not None)
         return Seq2SeqLMOutput(
             loss=loss and loss(logits), logits=logits, encoder_last_hidden_state=context[ENCODER_STATES]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,13 +15,14 @@ from transformers import modeling_outputs
 from transformers.loss.loss_utils import ForSequenceClassificationLoss
 from transformers.utils import ModelOutput
 
+from exportkit.compat.generating import Unmovable
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS, PROMPT_LENGTH, SENTENCE_EMBEDDING
 from exportkit.errors import InputError, brief
 from exportkit.runtime.configs import read_config
 from exportkit.runtime.encoder import EncoderRunner
 from exportkit.runtime.graph_file import GraphEdit
-from exportkit.runtime.inputs import as_tensor, checked_tokens
+from exportkit.runtime.inputs import as_mask, as_tensor, checked_tokens
 from exportkit.runtime.runner import Tensor
 from exportkit.runtime.session import SessionSettings
 
@@ -41,10 +43,8 @@ def _output_class(model_class: str, name: str | None, classifies: bool) -> type[
     return modeling_outputs.SequenceClassifierOutput if classifies else modeling_outputs.BaseModelOutput
 
 
-class ExportedHead(transformers.PreTrainedModel):
+class ExportedHead(Unmovable, transformers.PreTrainedModel):
     """What `exportkit.load` returns for these tasks. Several threads may use one at once."""
-
-    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, config: transformers.PretrainedConfig, manifest: Manifest, runner: EncoderRunner) -> None:
         super().__init__(transformers.PretrainedConfig())  # which asks for no attention kernel
@@ -117,6 +117,10 @@ class ExportedHead(transformers.PreTrainedModel):
         if prompt_length is not None:
             given[PROMPT_LENGTH] = self._prompt_length(prompt_length, len(ids))
         results = self.encoder_runner.run(given)
+        if attention_mask is not None and not as_mask(attention_mask).any(dim=1).all():
+            warnings.warn(
+                "A row is all padding, so its result means nothing and can differ from eager's.", stacklevel=4
+            )
         loss = {} if labels is None else {"loss": self._loss(results[LOGITS], labels)}
         output = self._returned(**loss, **{name: results[name] for name in self._outputs})
         return output.to_tuple() if return_dict is False else output

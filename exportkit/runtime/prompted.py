@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers.modeling_outputs import BaseModelOutputWithPooling, CausalLMOutputWithPast
 
 from exportkit.compat.transformers import CACHE_NAME, wrap_positions_for_generation
@@ -138,7 +139,10 @@ class PromptedShell(Shell):
     def _by_token(self, arguments: dict[str, Any], ids: Tensor) -> dict[str, Tensor]:
         """Takes the processor's further inputs for each token out. The graph may read none of them."""
         given = {name: arguments.pop(name, None) for name in self.encoder_runner.spec.by_token}
-        tensors = {name: as_tensor(name, each, 2).long() for name, each in given.items() if each is not None}
+        read = {port.name for port in self.manifest.spec.extra_inputs}
+        tensors = {
+            name: as_tensor(name, each, 2).long() for name, each in given.items() if each is not None and name in read
+        }
         for name, tensor in tensors.items():
             if len(tensor) != len(ids) or tensor.shape[1] < ids.shape[1]:
                 raise InputError(f"{name} has shape {list(tensor.shape)}, and input_ids has {list(ids.shape)}.")
@@ -168,8 +172,10 @@ class PromptedShell(Shell):
         feed = self._feed(embeddings, past, mask, positions)
         feed = replace(feed, by_token={**feed.by_token, **by_token})
         loss = None if labels is None else Loss.of(labels, ids.shape, self.manifest.spec.vocab_size)
-        if loss:
-            loss.warn_of_differences(feed.kept, self.config.get_text_config(), has_own=False)
+        if loss:  # some of these models leave out the labels of padding, and others don't
+            loss.warn_of_differences(
+                feed.kept & pad(feed.kept[:, 1:], (0, 1), value=True), self.config.get_text_config(), has_own=False
+            )
         offsets = offsets_after(feed, cache.position_offsets) if self.manifest.spec.position_axes else None
         logits = self.logits(feed, cache, logits_to_keep, labels is not None)
         cache.position_offsets = offsets

@@ -64,18 +64,28 @@ class _Encoder(ContextEncoder):
         return {name: each if each.ndim == 3 else each.long() for name, each in results.items()}
 
 
-def _masked_by_default(model: transformers.PreTrainedModel, sample: Tensors) -> int | None:
-    """The padding token, if without a mask the encoder hides it, as T5Gemma's does."""
-    token = getattr(model.config.get_text_config(encoder=True), "pad_token_id", None)
-    if set(sample) != {INPUT_IDS, ATTENTION_MASK} or not isinstance(token, int):
-        return None
-    ids = torch.nn.functional.pad(sample[INPUT_IDS], (0, 2), value=token)
+def _ones_are_no_mask(model: transformers.PreTrainedModel, inputs: Tensors) -> bool:
+    """Whether the encoder answers without a mask as it does with one that hides nothing."""
+    others = {name: each for name, each in inputs.items() if name != ATTENTION_MASK}
     with StandInWeights():
         unmasked, with_ones = (
-            ContextEncoder(model, ()).encode({INPUT_IDS: ids} | mask)[LAST_HIDDEN_STATE]
-            for mask in ({}, {ATTENTION_MASK: torch.ones_like(ids)})
+            ContextEncoder(model, ()).encode(others | mask)[LAST_HIDDEN_STATE]
+            for mask in ({}, {ATTENTION_MASK: torch.ones_like(inputs[ATTENTION_MASK])})
         )
-    return None if torch.allclose(unmasked, with_ones, atol=1e-5) else token
+    return torch.allclose(unmasked, with_ones, atol=1e-5)
+
+
+def _with_default_mask(model: transformers.PreTrainedModel, spec: EncoderSpec, padded_row: Tensors) -> EncoderSpec:
+    """Without a mask, T5Gemma hides its padding token and Pix2Struct its blank patches. The latter kind needs one."""
+    if ATTENTION_MASK not in padded_row:
+        return spec
+    token = getattr(model.config.get_text_config(encoder=True), "pad_token_id", None)
+    if set(padded_row) == {INPUT_IDS, ATTENTION_MASK} and isinstance(token, int):
+        ids = torch.nn.functional.pad(padded_row[INPUT_IDS], (0, 2), value=token)
+        return spec if _ones_are_no_mask(model, {INPUT_IDS: ids, ATTENTION_MASK: ids}) else replace(spec, padding=token)
+    if _ones_are_no_mask(model, padded_row):
+        return spec
+    return replace(spec, inputs=tuple(replace(port, fill=None) for port in spec.inputs))
 
 
 class _Decoder(DecoderPart):
@@ -125,6 +135,7 @@ class EncoderDecoder:
 
     @classmethod
     def of(cls, model: transformers.PreTrainedModel, modality: Modality, samples: Sequence[Tensors]) -> EncoderDecoder:
+        """The second sample ends with a padded row."""
         samples = [{name: each for name, each in one.items() if not name.startswith("decoder_")} for one in samples]
         seen: list[transformers.utils.ModelOutput] = []
         with model.get_encoder().register_forward_hook(lambda _, args, output: seen.append(output)):
@@ -140,7 +151,7 @@ class EncoderDecoder:
         if mask is not None and mask is not samples[0].get(ATTENTION_MASK):
             outputs.append(Port(ENCODER_MASK, "int64", (BATCH, ENCODED)))
         spec = EncoderSpec(modality, "cross-attention", ports_of(samples, is_batched=True), tuple(outputs))
-        spec = replace(spec, padding=_masked_by_default(model, samples[0]))
+        spec = _with_default_mask(model, spec, {name: each[-1:] for name, each in samples[1].items()})
         return cls(spec, samples, width, mask is not None, type(seen[0]), seen[0][0].shape[-1])
 
     def encoder(self, model: transformers.PreTrainedModel) -> Encoder:

@@ -40,6 +40,14 @@ def test_a_classifier_answers_as_its_class(classifier):
     assert_close(loaded(IDS, MASK, return_dict=False)[0], model(IDS, MASK).logits)
 
 
+def test_a_classifier_says_what_it_cannot_do(classifier):
+    loaded = exportkit.load(classifier[1])
+    with pytest.raises(exportkit.InputError, match="can't be moved or cast"):
+        loaded.half()
+    with pytest.warns(UserWarning, match="A row is all padding"):
+        loaded(IDS, MASK * torch.tensor([[1], [0], [1]]))
+
+
 def test_the_graph_has_the_promised_names(classifier):
     session = onnxruntime.InferenceSession(classifier[1] / "onnx" / "model.onnx")
     ports = [(each.name, each.shape) for each in (*session.get_inputs(), *session.get_outputs())]

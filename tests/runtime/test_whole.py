@@ -65,6 +65,14 @@ def test_a_cache_goes_to_eager_and_back_with_its_rows_swapped(t5):
         assert cache.get_seq_length() == 3
 
 
+def test_generate_goes_on_from_a_cache_that_holds_all_its_ids(t5):
+    model, exported, inputs = t5
+    ids = torch.tensor([[0, 5, 6], [0, 7, 8]])
+    inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
+    ours = exported.generate(**inputs, cache=exported(**inputs).cache, **SCORED)
+    assert_close(torch.stack(ours.logits), torch.stack(model.generate(**inputs, **SCORED).logits))
+
+
 def test_the_cross_state_is_computed_in_the_first_step_only(t5):
     _, exported, inputs = t5
     encoded, ids = exported.get_encoder()(**inputs), torch.tensor([[0, 5], [0, 7]])
@@ -180,6 +188,8 @@ def test_the_command_transcribes_all_of_a_long_sound(whole, tmp_path):
     expected = model.generate(**inputs, return_timestamps=True, max_new_tokens=8)[0]
     done = cli("generate", folder, "--audio", path, "--max-new-tokens", 8)
     assert done.stdout.strip() == processor.decode(expected, skip_special_tokens=True).strip()
+    done = cli("generate", folder, "--audio", path, "--max-new-tokens", model.config.max_target_positions)
+    assert done.returncode == 2 and "max_target_positions" in done.stderr
     soundfile.write(path, sound(1), 44100)
     done = cli("generate", folder, "--audio", path)
     assert done.returncode == 2 and "44100" in done.stderr.replace(",", "")
@@ -272,3 +282,47 @@ def test_prompt_lookup_runs_on_a_graph_of_last_logits(whole):
     inputs = dict(tokenizer("one two one two", return_tensors="pt"), decoder_input_ids=torch.tensor([[0, 5, 6, 5]]))
     settings = {"prompt_lookup_num_tokens": 3, "max_new_tokens": 6}
     assert exportkit.load(folder).generate(**inputs, **settings).equal(model.generate(**inputs, **settings))
+
+
+@slow
+def test_prompt_lookup_runs_on_a_model_with_several_position_axes(whole):
+    model, processor, folder = whole(VISION, "qwen2_5_vl")
+    prompt = f"{processor.image_token} one two three one two"
+    inputs = processor(text=[prompt], images=[pictures.picture(90, 150, np.random.default_rng(0))], return_tensors="pt")
+    assert_generates_alike(exportkit.load(folder), model, inputs, prompt_lookup_num_tokens=3)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("task", "model_type", "modality"), [(VISION, "pix2struct", "image"), (SPEECH, "moonshine_streaming", "audio")]
+)
+def test_a_model_that_would_make_a_mask_of_its_own_needs_one(task, model_type, modality, whole):
+    model, processor, folder = whole(task, model_type)
+    exported, inputs = exportkit.load(folder), sample(processor, modality, [Row(5, ((90, 200),), 1.0)], False)
+    assert_generates_alike(exported, model, inputs)
+    del inputs["attention_mask"]
+    with pytest.raises(exportkit.InputError, match="needs attention_mask"):
+        exported.generate(**inputs, max_new_tokens=1)
+
+
+@slow
+def test_an_encoders_result_goes_with_the_mask_that_it_was_made_with(whole):
+    model, processor, folder = whole(SPEECH, "speech_to_text")
+    exported = exportkit.load(folder)
+    inputs = sample(processor, "audio", [Row(5, seconds=1.0), Row(5, seconds=0.4)], False)
+    masked, encode = {"attention_mask": inputs["attention_mask"]}, exported.get_encoder()
+    ours = exported.generate(encoder_outputs=encode(**inputs), **masked, **SCORED, num_beams=2)
+    assert_close(torch.stack(ours.logits), torch.stack(model.generate(**inputs, **SCORED, num_beams=2).logits))
+    for first, second in ((masked, {}), ({}, masked)):
+        with pytest.raises(exportkit.InputError, match="made with another attention_mask"):
+            exported.generate(encoder_outputs=encode(inputs["input_features"], **first), **second, max_new_tokens=1)
+
+
+def test_a_loss_that_may_not_be_eagers_comes_with_a_warning(t5, whole):
+    _, exported, inputs = t5
+    exported.config.output_router_logits = True
+    with pytest.warns(UserWarning, match="without the term for output_router_logits"):
+        exported(**inputs, labels=torch.tensor([[5, 6], [7, 8]]))
+    ids = torch.tensor([[5, 6, 7, 0]])
+    with pytest.warns(UserWarning, match="those of the padding"):
+        exportkit.load(whole(VISION, "llava")[2])(input_ids=ids, attention_mask=ids.sign(), labels=ids)

@@ -39,7 +39,7 @@ class WholeScenario:
             tensors = {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
             ids = torch.arange(3, 7).repeat(len(self.rows), 1)
             model(**({"decoder_input_ids": ids} if spec.feeds == "cross-attention" else {"use_cache": True}) | tensors)
-        elif self.way == "without a mask":
+        elif self.way == "without a mask" and not spec.needs_mask:
             self._generate(model, {name: each for name, each in inputs.items() if name != ATTENTION_MASK})
         elif self.way == "second turn" and first_turn:
             (row,) = self.rows
@@ -69,6 +69,7 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
     ("image", "cross-attention"): (
         WholeScenario("picture", (Row(6, (_LARGE,)),)),
         WholeScenario("pictures-beams", (Row(12, (_WIDE,)), Row(2, (_TALL,)), Row(5, (_SMALL,))), beams=2),
+        WholeScenario("pictures-unmasked", (Row(4, (_SMALL,)), Row(9, (_WIDE,))), "without a mask"),
         WholeScenario("picture-call", (Row(1, (_TALL,)), Row(8, (_WIDE,))), "call"),
     ),
     **dict.fromkeys(
@@ -76,6 +77,7 @@ _BY_KIND: Mapping[tuple[str, str | None], tuple[WholeScenario, ...]] = {
         (
             WholeScenario("sound", (Row(6, seconds=33.7),), "without a mask"),
             WholeScenario("sounds-padded", (Row(3, seconds=0.6), Row(11, seconds=5.2), Row(7, seconds=1.7))),
+            WholeScenario("sounds-unmasked", (Row(4, seconds=2.1), Row(9, seconds=0.7)), "without a mask"),
             WholeScenario("sounds-beams", (Row(12, seconds=3.4), Row(2, seconds=1.1)), beams=2),
             WholeScenario("sound-call", (Row(1, seconds=2.5),), "call"),
         ),
