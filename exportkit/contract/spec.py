@@ -86,6 +86,11 @@ class DecoderSpec:
         """The longest unpadded sequence that the graph can represent."""
         return min((size for size in (self.max_positions, self.max_length) if size), default=None)
 
+    @property
+    def token_types(self) -> list[Port]:
+        """The decoder's inputs among what the processor gives for each token."""
+        return [port for port in self.extra_inputs if self.encoder and port.name in self.encoder.by_token]
+
     @cached_property
     def growing(self) -> tuple[Slot, ...]:
         """The states that have an entry for each token."""

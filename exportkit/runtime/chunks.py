@@ -7,7 +7,6 @@ import itertools
 import torch
 
 from exportkit.contract.manifest import Manifest
-from exportkit.contract.port import Port
 from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec
 from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
@@ -28,16 +27,12 @@ def _tokens_within_memory(manifest: Manifest, batch: int) -> int:
     return max(1, spare // (batch * manifest.spec.vocab_size * torch.float32.itemsize))
 
 
-def _token_types(spec: DecoderSpec) -> list[Port]:
-    return [port for port in spec.extra_inputs if spec.encoder and port.name in spec.encoder.by_token]
-
-
 def _why_whole(spec: DecoderSpec, feed: Feed, reached: int | None = None) -> str | None:
     """Why pieces of a call would not give what the call gives. Each piece has a position of at least `reached`."""
     if not spec.splits_calls:
         return "this model's code depends on the size of a call"
     if any(
-        feed.by_token[port.name].ne(port.fill or 0).any() for port in _token_types(spec) if port.name in feed.by_token
+        feed.by_token[port.name].ne(port.fill or 0).any() for port in spec.token_types if port.name in feed.by_token
     ):
         return "a picture's tokens may attend to later ones"
     switch = spec.thresholds.get(ROPE_SWITCH)

@@ -72,8 +72,9 @@ class EncoderRunner:
         }
         return {**tensors, **filled}
 
-    def _run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        arrays = {name: tensor.contiguous().numpy() for name, tensor in self._completed(tensors).items()}
+    def run_completed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """On inputs as `completed` gives them."""
+        arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
         try:
             results = self.session.run(None, arrays)
         except Exception as error:
@@ -91,7 +92,7 @@ class EncoderRunner:
 
     def run(self, given: Mapping[str, object]) -> dict[str, Tensor]:
         """The outputs by name, for a whole batch."""
-        return self._run(self._tensors(given))
+        return self.run_completed(self.completed(given))
 
     def run_items(self, given: Mapping[str, object]) -> list[dict[str, Tensor]]:
         """The outputs for each picture or sound."""
@@ -99,6 +100,6 @@ class EncoderRunner:
         return [
             {port.name: torch.zeros(port.shape(dict.fromkeys(map(str, port.axes), 0))) for port in ports}
             if self.spec.skips_blanks and not item[first].any()
-            else self._run(item)
+            else self.run_completed(self._completed(item))
             for item in split_items(self._tensors(given))
         ]

@@ -39,7 +39,7 @@ class _Encoder:
         refuse_others({name: kwargs.get(name) for name in _NOT_IN_A_GRAPH})
         given = dict(zip((port.name for port in self._runner.spec.inputs), args, strict=False)) | kwargs
         inputs = self._runner.completed(self._runner.take(given))
-        results = self._runner.run(inputs)
+        results = self._runner.run_completed(inputs)
         source_mask = inputs.get(ATTENTION_MASK) if ENCODER_MASK in results else None
         return EncoderOutput(
             results[LAST_HIDDEN_STATE], attention_mask=results.get(ENCODER_MASK), source_mask=source_mask

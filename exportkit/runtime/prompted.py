@@ -139,10 +139,8 @@ class PromptedShell(Shell):
     def _by_token(self, arguments: dict[str, Any], ids: Tensor) -> dict[str, Tensor]:
         """Takes the processor's further inputs for each token out. The graph may read none of them."""
         given = {name: arguments.pop(name, None) for name in self.encoder_runner.spec.by_token}
-        read = {port.name for port in self.manifest.spec.extra_inputs}
-        tensors = {
-            name: as_tensor(name, each, 2).long() for name, each in given.items() if each is not None and name in read
-        }
+        read = {port.name: given[port.name] for port in self.manifest.spec.token_types}
+        tensors = {name: as_tensor(name, each, 2).long() for name, each in read.items() if each is not None}
         for name, tensor in tensors.items():
             if len(tensor) != len(ids) or tensor.shape[1] < ids.shape[1]:
                 raise InputError(f"{name} has shape {list(tensor.shape)}, and input_ids has {list(ids.shape)}.")

@@ -82,7 +82,8 @@ def _with_default_mask(model: transformers.PreTrainedModel, spec: EncoderSpec, p
     token = getattr(model.config.get_text_config(encoder=True), "pad_token_id", None)
     if set(padded_row) == {INPUT_IDS, ATTENTION_MASK} and isinstance(token, int):
         ids = torch.nn.functional.pad(padded_row[INPUT_IDS], (0, 2), value=token)
-        return spec if _ones_are_no_mask(model, {INPUT_IDS: ids, ATTENTION_MASK: ids}) else replace(spec, padding=token)
+        with_pads = {INPUT_IDS: ids, ATTENTION_MASK: ids.ne(token).long()}
+        return spec if _ones_are_no_mask(model, with_pads) else replace(spec, padding=token)
     if _ones_are_no_mask(model, padded_row):
         return spec
     return replace(spec, inputs=tuple(replace(port, fill=None) for port in spec.inputs))

@@ -92,6 +92,6 @@ def trace_encoder(encoder: Encoder, spec: DecoderSpec) -> Trace:
     """`spec` is that of the decoder after it, or one without states."""
     spec = replace(spec, slots=(), guards=(), extra_inputs=(), encoder=encoder.spec)
     trace = _traced(encoder, spec)
-    for branch in trace.asserted:
+    for branch in trace.asserted:  # again, since the model's code may have caught the first refusal
         _require_taken(encoder, branch)
     return trace
