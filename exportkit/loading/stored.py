@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from exportkit.errors import InputError, brief
 
+Index = tuple[slice, ...]
 _LARGE = 2**11  # elements; low, so that the smallest model takes the path of the largest
 _CHUNK = 2**23
 
@@ -40,8 +42,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class StoredTensor(Header):
-    file: Path
+class StoredTensor(Header, ABC):
     key: str
 
     @property
@@ -52,33 +53,42 @@ class StoredTensor(Header):
     def is_large(self) -> bool:
         return self.is_float and len(self.shape) > 1 and math.prod(self.shape) >= _LARGE
 
-    def read(self, index: tuple[slice, ...]) -> torch.Tensor:
+    @abstractmethod
+    def part(self, index: Index) -> torch.Tensor:
+        """In its own type, and perhaps a view of the mapped file. The index has a slice for each leading axis."""
+
+    def read(self, index: Index) -> torch.Tensor:
         """A part, in fp32. The file is mapped only meanwhile, so its pages don't pile up in memory."""
-        if not index:
-            return self.load()
-        with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.key)[index].to(torch.float32, copy=True)
+        return self.part(index).to(torch.float32, copy=True) if index else self.load()
 
     def load(self) -> torch.Tensor:
         if not self.is_large:
-            with safe_open(self.file, "pt") as file:
-                tensor = file.get_tensor(self.key)
+            tensor = self.part(())
             return tensor.to(torch.float32 if self.is_float else tensor.dtype, copy=True)
         values = torch.empty(self.shape, dtype=torch.float32)
         for rows in row_chunks(self.shape):
-            with safe_open(self.file, "pt") as file:
-                values[rows] = file.get_slice(self.key)[rows]
+            values[rows] = self.part((rows,))
         return values
 
 
+@dataclass(frozen=True)
+class InSafetensors(StoredTensor):
+    file: Path
+    name: str  # in the file
+
+    def part(self, index: Index) -> torch.Tensor:
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
+
+
 def stored_tensors(files: list[Path]) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part = file.get_slice(key)
-                    tensors[key] = StoredTensor(tuple(part.get_shape()), part.get_dtype(), path, key)
+                    tensors[key] = InSafetensors(tuple(part.get_shape()), part.get_dtype(), key, path, key)
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
     return tensors

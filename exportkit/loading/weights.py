@@ -65,6 +65,11 @@ class Weight:
     def is_parameter(self) -> bool:
         return isinstance(self.handle, torch.nn.Parameter)
 
+    @property
+    def parts(self) -> tuple[StoredTensor, ...]:
+        """The stored tensors whose rows, one below the other, are this weight's. Empty if it is made in another way."""
+        return (self.source,) if isinstance(self.source, StoredTensor) else ()
+
     def read(self, *index: slice) -> Tensor:
         return self.source.read(index)
 
