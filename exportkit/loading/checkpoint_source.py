@@ -31,6 +31,7 @@ from exportkit.loading.processor import ProcessorSource, has_processor
 from exportkit.loading.quantized import (
     refuse_quantized_weights,
 )
+from exportkit.loading.schemes import dequantized
 from exportkit.loading.sentence import is_sentence_model, read_sentence
 from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.task import (
@@ -76,11 +77,17 @@ class CheckpointSource(Source):
             on_labels = adapter.fit_labels(outline, self.config)
             outline = self._outline(builder)
         self._class, self._model_config = type(outline), outline.config
+        plain, on_scheme = dequantized(checkpoint, self._stored or {}, outline)
+        if on_scheme:
+            self._stored = self._headers = plain
         refuse_quantized_weights(self.name, self._headers, outline)
         # a from_pretrained of the model's own may read more from the folder than its tensors
         self._loads_itself = any("from_pretrained" in vars(each) for each in self._class.__mro__ if is_custom(each))
+        if on_scheme and self._loads_itself:
+            raise InputError(f"{self.name} is quantized, and has its own from_pretrained. Pass the unquantized one.")
         self.parameter_count = sum(parameter.numel() for parameter in outline.parameters())
-        if self.parameter_count > (size := sum(path.stat().st_size for path in files)):
+        size = sum(path.stat().st_size for path in files)
+        if self.parameter_count > size * (8 if on_scheme else 1):  # a code has at least one bit
             raise InputError(
                 f"{self.name} has missing weights: its config describes {self.parameter_count:,} parameters, and its "
                 f"files hold {size:,} bytes. Download it again, or correct config.json."
@@ -97,7 +104,7 @@ class CheckpointSource(Source):
         dtypes = {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
         has_generate = trust_remote_code and checkpoint.fetch([_CUSTOM_GENERATE])[0].is_file()
         self._describe(self._class, dtypes, ["generate"] if has_generate else [])
-        self.notes += [*checkpoint.notes, *(tuned.notes if tuned else ()), *on_labels]
+        self.notes += [*checkpoint.notes, *(tuned.notes if tuned else ()), *on_labels, *on_scheme]
         self._add_sentence_modules()
         if self.task in HEAD_TASKS and builder.__name__ in getattr(self.config, "auto_map", {}):
             self.notes.append(

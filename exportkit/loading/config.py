@@ -12,7 +12,8 @@ from transformers.models.auto import modeling_auto
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from exportkit.loading.custom import as_in_transformers_4, why_it_fails
-from exportkit.loading.quantized import refuse_quantized_config
+from exportkit.loading.quantized import SETTINGS
+from exportkit.loading.schemes import declared_scheme
 from exportkit.system.files import plain_json, read_json
 
 # Each lies well above the largest published model. docs/cli.md lists them.
@@ -35,7 +36,16 @@ def _numbers(data: dict[str, object]) -> Iterator[tuple[str, float]]:
             yield name, value
 
 
+def _drop_quantization(fields: dict[str, object]) -> None:
+    for name, value in list(fields.items()):
+        if name in SETTINGS:
+            del fields[name]
+        elif isinstance(value, dict | transformers.PretrainedConfig):
+            _drop_quantization(value if isinstance(value, dict) else vars(value))
+
+
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers.PretrainedConfig:
+    """That of the plain model, even where the checkpoint is quantized."""
     path = checkpoint.folder / "config.json"
     if not path.is_file():
         if (checkpoint.folder / ADAPTER_CONFIG).is_file():
@@ -50,7 +60,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers
         for pattern, limit in LIMITS.items():
             if value > limit and re.fullmatch(pattern, name):
                 raise InputError(f"{path} sets {name} to {value:,}, over the limit of {limit:,}. Correct the config.")
-    refuse_quantized_config(checkpoint.name, data)
+    declared_scheme(checkpoint)
     model_type = data.get("model_type")
     if not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         if "auto_map" not in data:
@@ -70,6 +80,7 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> transformers
             problem = why_it_fails(error, data.get("transformers_version"))
             raise InputError(f"The code of {checkpoint.name} can't read its config: {problem}") from error
         raise InputError(f"{path} is no valid {model_type} config ({brief(error)}). Correct it.") from error
+    _drop_quantization(vars(config))
     config.name_or_path = checkpoint.folder  # where its custom code is
     return config
 

@@ -1,4 +1,4 @@
-"""Refuse a model whose stored numbers are codes for its weights, and not the weights.
+"""Refuse a model whose stored numbers are codes for its weights, where `schemes` has not read them.
 
 transformers casts whatever it finds under a weight's name to fp32, and drops a scale that no module asks for. The
 reference would then be as wrong as the graph. fp8 with no scale is only a narrow float, and a cast reads it rightly.
@@ -7,7 +7,8 @@ reference would then be as wrong as the graph. fp8 with no scale is only a narro
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -16,26 +17,35 @@ from exportkit.errors import InputError
 from exportkit.loading.stored import Header
 from exportkit.loading.unused import OLD_BUFFERS
 
-_SETTINGS = ("quantization_config", "compression_config")
+SETTINGS = ("quantization_config", "compression_config")
+WAY_OUT = "Export the unquantized checkpoint, with --quantize int8 or int4."
+_FROM_FILES = "exportkit reads codes only from a checkpoint's files. Pass its folder or Hub id, not the loaded model."
 _SCALE = re.compile(r"scal(e|ing)|absmax|zero_point|^SCB$")
 
 
-def _refusal(name: str, evidence: str) -> InputError:
-    return InputError(
-        f"{name} is already quantized, {evidence}, which exportkit can't read. "
-        "Export the unquantized checkpoint, with --quantize int8 or int4."
-    )
+def _live_refusal(name: str, evidence: str) -> InputError:
+    return InputError(f"{name} is already quantized, {evidence}. {_FROM_FILES}")
+
+
+def settings_within(config: Mapping[str, object]) -> Iterator[dict[str, Any]]:
+    """`config` is plain data. Its sub-configs count too."""
+    for key, value in config.items():
+        if key in SETTINGS and value:
+            yield value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        elif isinstance(value, dict):
+            yield from settings_within(value)
+
+
+def method_of(settings: Mapping[str, object]) -> str:
+    is_bitsandbytes = "load_in_4bit" in settings or "load_in_8bit" in settings
+    method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else "an unnamed method")
+    return str(getattr(method, "value", method)).lower()
 
 
 def refuse_quantized_config(name: str, config: Mapping[str, object]) -> None:
-    """`config` is plain data. Its sub-configs count too."""
-    for key, value in config.items():
-        if key in _SETTINGS and value:
-            settings = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
-            raise _refusal(name, f"with {getattr(method, 'value', method)}")
-        if isinstance(value, dict):
-            refuse_quantized_config(name, value)
+    """For a live model."""
+    for settings in settings_within(config):
+        raise _live_refusal(name, f"with {method_of(settings)}")
 
 
 def _leaf(key: str) -> str:
@@ -61,7 +71,7 @@ def find_codes(stored: Mapping[str, Header], model: torch.nn.Module) -> str | No
 
 def refuse_quantized_weights(name: str, stored: Mapping[str, Header], model: torch.nn.Module) -> None:
     if evidence := find_codes(stored, model):
-        raise _refusal(name, evidence)
+        raise InputError(f"{name} is already quantized, {evidence}, which exportkit can't read. {WAY_OUT}")
 
 
 def refuse_quantized_modules(name: str, model: torch.nn.Module) -> None:
@@ -69,9 +79,9 @@ def refuse_quantized_modules(name: str, model: torch.nn.Module) -> None:
     for path, module in model.named_modules():
         origin, weight = type(module).forward.__module__, getattr(module, "weight", None)
         if origin.startswith("torch.ao.nn.quantized."):
-            raise _refusal(name, f"with torch.ao in {path}")
+            raise InputError(f"{name} is already quantized, with torch.ao in {path}. Pass the model from before that.")
         if not (origin.startswith(("torch.", "transformers.")) and isinstance(weight, torch.Tensor)):
             continue
         has_scale = any(map(_SCALE.search, [*vars(module), *own_tensors(module)]))
         if not weight.is_floating_point() or (weight.element_size() == 1 and has_scale):
-            raise _refusal(name, f"with {path}.weight stored as {weight.dtype}")
+            raise _live_refusal(name, f"with {path}.weight stored as {weight.dtype}")

@@ -83,13 +83,13 @@ def test_fp8_without_scales_is_only_a_narrow_float(tmp_path):
 
 
 def test_quantization_settings_in_a_sub_config(tmp_path, out):
-    nested = {"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "fp8"}}}
+    nested = {"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "aqlm"}}}
     (tmp_path / "source").mkdir()
     (tmp_path / "source" / "config.json").write_text(json.dumps(nested))
     model = small()
     model.config.decoder_settings = nested["text_config"]
     for source in (tmp_path / "source", model):
-        with pytest.raises(InputError, match="already quantized, with fp8"):
+        with pytest.raises(InputError, match="already quantized, with aqlm"):
             exportkit.export(source, out)
 
 

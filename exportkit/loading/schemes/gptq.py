@@ -1,0 +1,146 @@
+"""GPTQ, as AutoGPTQ, optimum and GPTQModel save it.
+
+`qweight` is [inputs * bits / 32, outputs], `qzeros` [groups, outputs * bits / 32] and `scales` [groups, outputs].
+`g_idx` gives each input's group. The first format stores each zero point less one, and gptq_v2 stores it as it is.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from exportkit.loading.schemes import tables
+from exportkit.loading.schemes.integers import INDICES, regrouped
+from exportkit.loading.schemes.matrices import Integers
+from exportkit.loading.schemes.scheme import Scheme
+from exportkit.loading.schemes.settings import Settings
+from exportkit.loading.schemes.tensors import FLOATS, Tensors
+from exportkit.loading.stored import StoredTensor
+
+_FORMATS = ("format", "checkpoint_format")
+_READ = (*_FORMATS, "bits", "group_size", "desc_act", "sym", "pack_dtype", "dynamic", "activation")
+# How the codes were chosen, and which kernel to run them with.
+_HARMLESS = (
+    *("act_group_aware", "backend", "batch_size", "block_name_to_quantize", "cache_block_outputs", "dataset"),
+    *("damp_auto_increment", "damp_percent", "disable_exllama", "exllama_config", "lm_head", "max_input_length"),
+    *("meta", "method", "model_file_base_name", "model_name_or_path", "model_seqlen", "pad_token_id", "tokenizer"),
+    *("module_name_preceding_first_block", "modules_in_block_to_quantize", "modules_to_not_convert"),
+    *("static_groups", "true_sequential", "use_cuda_fp16", "use_exllama"),
+)
+
+
+class GptqFamily(Scheme):
+    """What GPTQ and AWQ share: their tensors' names, and GPTQModel's settings, since it saves both."""
+
+    companions = r"\.(qweight|qzeros|scales|g_idx)$"
+    own_settings: tuple[str, ...] = ()
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.check(settings)
+        if settings.values.get("activation"):
+            self.unrounded.add("activations")
+        if unknown := settings.unknown((*_READ, *_HARMLESS, *self.own_settings)):
+            self.doubts.append(
+                f"exportkit does not know the quantization settings {', '.join(unknown)}, and took them to leave the "
+                "meaning of the codes as it is."
+            )
+
+    def check(self, settings: Settings) -> None:
+        settings.refuse_any("rotation", "adapter", "is_marlin_format")
+        settings.choice("pack_dtype", ["int32"], "int32")
+        settings.choice("method", [settings.method], settings.method)
+
+    def settings_of(self, path: str) -> Settings:
+        """The first pattern in `dynamic` that matches a module changes its settings, or with `-:` leaves it plain."""
+        dynamic = self.settings.within(self.settings.values.get("dynamic") or {}, "dynamic")
+        for pattern, changes in dynamic.values.items():
+            if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), path):
+                settings = dynamic.within({**self.settings.values, **dynamic.within(changes, pattern).values}, pattern)
+                self.check(settings)
+                return settings
+        return self.settings
+
+
+class Gptq(GptqFamily):
+    name = "GPTQ"
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        settings.choice("bits", (2, 3, 4, 8))
+        settings.size("group_size", 128)
+        _is_first_format(settings)
+
+    def read(self, tensors: Tensors) -> None:
+        wrapped = [path for path in tensors.stems(".qweight") if self._read(path, tensors)]
+        if wrapped:
+            self.doubts.append(
+                f"{len(wrapped)} of the GPTQ matrices, such as {wrapped[0]}, have zero points of 0, which AutoGPTQ "
+                "saves wrongly. They were read as GPTQModel reads them, and other runtimes differ there."
+            )
+
+    def _read(self, path: str, tensors: Tensors) -> bool:
+        """Returns whether libraries disagree on its zero points."""
+        settings = self.settings_of(path)
+        bits, size = settings.values["bits"], settings.size("group_size", 128)
+        words = tensors.take(f"{path}.qweight", ["I32"], (None, None))
+        outputs, inputs, groups = words.shape[1], words.shape[0] * 32 // bits, None
+        if f"{path}.g_idx" in tensors.unread or (settings.values.get("desc_act") and size):
+            groups = tensors.take(f"{path}.g_idx", INDICES, (inputs,))
+        block = min(size or inputs, inputs)
+        blocks = tables.count(inputs, block)
+        scales = tensors.take(f"{path}.scales", FLOATS, (blocks, outputs))
+        zeros = tensors.take(f"{path}.qzeros", ["I32"], (blocks, tables.count(outputs * bits, 32)))
+        matrix = Integers(
+            (outputs, inputs),
+            "F32",
+            f"{path}.weight",
+            tables.unpacked(tables.transposed(tables.stored(words)), bits),
+            tables.transposed(tables.stored(scales)),
+            block,
+            tables.transposed(_zero_points(zeros, bits, _is_first_format(settings))),
+            scheme=self.name,
+            bits=bits,
+        )
+        tensors.put_linear(path, regrouped(matrix, groups, tensors) if groups else matrix)
+        _drop_idle_bias(path, tensors)
+        if settings.values.get("sym", True):
+            _refuse_other_format(matrix, tensors)
+            return False
+        is_doubtful = _is_first_format(settings) and "gptqmodel" not in str(settings.values.get("meta")).lower()
+        return is_doubtful and bool((tables.split(zeros.part(()), bits) == 2**bits - 1).any())
+
+
+def _is_first_format(settings: Settings) -> bool:
+    formats = {settings.choice(name, ("gptq", "gptq_v2")) for name in _FORMATS if settings.values.get(name)}
+    if len(formats) > 1:
+        raise settings.refusal("a format and a checkpoint_format that differ")
+    return "gptq_v2" not in formats
+
+
+def _zero_points(zeros: StoredTensor, bits: int, is_first_format: bool) -> tables.Table:
+    """GPTQModel subtracts the ones from a whole word, so a field borrows from the next. With 3 bits, none does."""
+    words = tables.stored(zeros)
+    if not is_first_format:
+        return tables.unpacked(words, bits)
+    if bits == 3:
+        return tables.mapped(tables.unpacked(words, bits), lambda fields: (fields + 1) % 8)
+    ones = sum(1 << shift for shift in range(0, 32, bits))
+    return tables.unpacked(tables.mapped(words, lambda each: (each.long() + ones).to(torch.int32)), bits)
+
+
+def _refuse_other_format(matrix: Integers, tensors: Tensors) -> None:
+    """Symmetric zero points lie in the middle. If all are one off, the settings name the wrong format."""
+    assert matrix.zeros
+    found = matrix.zeros(slice(0, matrix.shape[0]), slice(0, 1)).unique().tolist()
+    if len(found) == 1 and abs(found[0] - 2 ** (matrix.bits - 1)) == 1:
+        raise tensors.damaged(
+            f"the zero points of {matrix.key} are all {found[0]}, though it is symmetric",
+            "Correct its checkpoint_format, which is gptq or gptq_v2.",
+        )
+
+
+def _drop_idle_bias(path: str, tensors: Tensors) -> None:
+    """AutoGPTQ once saved a bias of zeros for each layer that has none."""
+    bias = tensors.unread.get(f"{path}.bias")
+    if bias and getattr(tensors.module(path), "bias", None) is None and not bias.part(()).any():
+        del tensors.unread[bias.key]
