@@ -6,7 +6,17 @@ import json
 import pytest
 import torch
 from helpers import assert_all_passed, edit_json, slow_if, tokens
-from quantized_checkpoints import Gptq, save_quantized, save_tensors
+from quantized_checkpoints import (
+    BNB_LEVELS,
+    Awq,
+    BitsAndBytes,
+    Compressed,
+    Fp8,
+    Gptq,
+    Mxfp4,
+    save_quantized,
+    save_tensors,
+)
 from safetensors.torch import load_file
 
 import exportkit
@@ -20,7 +30,8 @@ DOWN = "model.layers.0.mlp.down_proj"  # 64 outputs and 96 inputs
 
 @functools.cache
 def small(model_type="llama"):
-    return tiny_model(model_type, **{"n_layer" if model_type == "gpt2" else "num_hidden_layers": 1})
+    settings = {"gpt_oss": {"layer_types": ["full_attention"]}, "qwen3_moe": {"num_experts": 2}}.get(model_type, {})
+    return tiny_model(model_type, **{"n_layer" if model_type == "gpt2" else "num_hidden_layers": 1}, **settings)
 
 
 def assert_reads_as(folder, model):
@@ -40,12 +51,32 @@ def edit_settings(folder, **changes):
     edit_json(folder / "config.json", quantization_config=settings | changes)
 
 
-WRITERS = [
+CODED = [
     Gptq(),
     Gptq(desc_act=True, sym=False),
     Gptq(bits=2, group_size=64, desc_act=True, checkpoint_format="gptq_v2"),
     Gptq(bits=3, sym=False),
     Gptq(bits=8, group_size=-1, sym=False),
+    Awq(),
+    Awq(version="gemv"),
+    Compressed(),
+    Compressed(symmetric=False, actorder="group"),
+    Compressed(num_bits=3, strategy="channel", symmetric=False),
+    Compressed(num_bits=8, strategy="channel", symmetric=False, packed=False),
+    Compressed(num_bits=8, strategy="tensor", packed=False),
+    Compressed(strategy="block", block_structure=(24, 40), symmetric=False, packed=False),
+    BitsAndBytes(),
+    BitsAndBytes("fp4", double_quant=True, storage=torch.bfloat16),
+    BitsAndBytes(double_quant=True, blocksize=16),
+]
+WRITERS = [
+    *CODED,
+    Compressed(8, "float", "channel"),
+    Compressed(8, "float", "block", block_structure=(24, 40)),
+    Compressed(4, "float", "tensor_group", group_size=16),
+    Compressed(4, "float"),
+    Fp8((24, 40)),
+    Fp8(None),
 ]
 
 
@@ -63,17 +94,32 @@ def test_a_matrix_whole_in_parts_and_as_codes(writer, tmp_path):
         (slice(7, 7),),
     ]:
         assert torch.equal(matrix.read(index), expected[index])
-    assert isinstance(matrix, Coded)
-    coding, (codes, scales, zeros) = matrix.coding, matrix.codes(slice(9, 70))
-    assert (codes.dtype, scales.dtype, zeros.dtype) == (torch.uint8, torch.float32, torch.int32)
-    assert int(codes.max()) < 2**coding.bits
-    blocks = torch.arange(96) // coding.block
-    assert torch.equal((codes - zeros[:, blocks]) * scales[:, blocks], expected[9:, list(coding.order or range(96))])
+    assert isinstance(matrix, Coded) == (writer in CODED)
+    if writer in CODED:
+        coding, (codes, scales, zeros) = matrix.coding, matrix.codes(slice(9, 70))
+        assert (codes.dtype, scales.dtype) == (torch.uint8, torch.float32)
+        assert int(codes.max()) < 2**coding.bits
+        blocks = torch.arange(96) // coding.block
+        numbers = codes - zeros[:, blocks] if coding.levels == "integer" else BNB_LEVELS[coding.levels][codes.long()]
+        assert torch.equal(numbers * scales[:, blocks], expected[9:, list(coding.order or range(96))])
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "qwen3_moe"])
-def test_transposed_layers_and_experts(model_type, tmp_path):
-    assert_reads_as(tmp_path, save_quantized(small(model_type), tmp_path, Gptq(desc_act=True)))
+@pytest.mark.parametrize(
+    ("model_type", "writer"),
+    [
+        ("gpt2", Gptq(desc_act=True)),
+        ("gpt2", BitsAndBytes()),
+        ("qwen3_moe", Awq()),
+        ("qwen3_moe", Compressed()),
+        ("qwen3_moe", Fp8()),
+        ("gpt_oss", Mxfp4()),
+        ("gpt_oss", Fp8((24, 40))),
+        ("gpt_oss", Fp8(None)),
+    ],
+    ids=str,
+)
+def test_transposed_layers_and_experts(model_type, writer, tmp_path):
+    assert_reads_as(tmp_path, save_quantized(small(model_type), tmp_path, writer))
 
 
 @pytest.mark.parametrize("writer", slow_if(WRITERS, lambda each: each != Gptq(desc_act=True, sym=False)), ids=str)

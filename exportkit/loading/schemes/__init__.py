@@ -11,13 +11,25 @@ from collections.abc import Mapping
 import torch
 
 from exportkit.loading.checkpoint import Checkpoint
+from exportkit.loading.schemes.awq import Awq
+from exportkit.loading.schemes.bitsandbytes import BitsAndBytes
+from exportkit.loading.schemes.compressed import CompressedTensors
+from exportkit.loading.schemes.fp8 import Fp8
 from exportkit.loading.schemes.gptq import Gptq
+from exportkit.loading.schemes.mxfp4 import Mxfp4
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings, settings_beside, settings_in_config
 from exportkit.loading.schemes.tensors import Tensors
 from exportkit.loading.stored import StoredTensor
 
-SCHEMES: dict[str, type[Scheme]] = {"gptq": Gptq}
+SCHEMES: dict[str, type[Scheme]] = {
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
 
 
 def _scheme(settings: Settings) -> Scheme:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +38,35 @@ class Transposed(Computed):
 
     def values(self, *spans: slice) -> torch.Tensor:
         return self.matrix.part(spans[::-1]).T
+
+
+@dataclass(frozen=True)
+class Stack(Computed):
+    """A matrix for each expert."""
+
+    matrices: tuple[StoredTensor, ...]
+
+    @classmethod
+    def of(cls, matrices: Sequence[StoredTensor]) -> Stack:
+        return cls((len(matrices), *matrices[0].shape), "F32", matrices[0].key, tuple(matrices))
+
+    def values(self, *spans: slice) -> torch.Tensor:
+        return torch.stack([matrix.part(spans[1:]) for matrix in self.matrices[spans[0]]])
+
+
+@dataclass(frozen=True)
+class Layer(StoredTensor):
+    """One expert's share of stacked codes or scales."""
+
+    stack: StoredTensor
+    place: int
+
+    @classmethod
+    def all_of(cls, stack: StoredTensor) -> list[Layer]:
+        return [cls(stack.shape[1:], stack.dtype, stack.key, stack, place) for place in range(stack.shape[0])]
+
+    def part(self, index: Index) -> torch.Tensor:
+        return self.stack.part((slice(self.place, self.place + 1), *index))[0]
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from exportkit.loading.stored import StoredTensor
 
 Table = Callable[[slice, slice], torch.Tensor]  # both slices have a start and a later stop, and no step
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the highest of the 4 bits is the sign
 
 
 def count(size: int, block: int) -> int:
@@ -60,6 +61,19 @@ def unpacked(words: Table, bits: int, word_bits: int = 32) -> Table:
         return split(words(rows, needed), bits)[:, place]
 
     return read
+
+
+def looked_up(codes: Table, levels: Sequence[float]) -> Table:
+    def read(rows: slice, columns: slice) -> torch.Tensor:
+        places = codes(rows, columns).int()
+        return torch.tensor(levels, dtype=torch.float32).index_select(0, places.flatten()).view(places.shape)
+
+    return read
+
+
+def fp4(data: Table) -> Table:
+    """Two E2M1 floats in each byte, the first in its low half."""
+    return looked_up(unpacked(data, 4, word_bits=8), (*_E2M1, *(-each for each in _E2M1)))
 
 
 def constant(value: int) -> Table:
