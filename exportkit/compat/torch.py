@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+Wrapped = TypeVar("Wrapped", bound="Wrapper")
 # A call that we only watch or pass on, as in a hook, a patch or a TorchFunctionMode.
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -22,7 +23,25 @@ tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
 tree_leaves, tree_map_only = pytree.tree_leaves, pytree.tree_map_only
 KeyEntry: TypeAlias = pytree.KeyEntry
 MappingKey = pytree.MappingKey
+unsafe_view = torch.ops.aten._unsafe_view.default
 without_torch_function = torch._C.DisableTorchFunction
+
+
+class Wrapper(torch.Tensor):
+    """An fp32 tensor without memory. Its class's `__torch_dispatch__` stands in for every operator."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def shaped(cls: type[Wrapped], shape: Sequence[int]) -> Wrapped:
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
+
+
+def written_by(operator: Any, args: Args, kwargs: Kwargs) -> list[object]:
+    """The arguments that an aten operator changes."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
 
 
 class ForwardHook(NamedTuple):

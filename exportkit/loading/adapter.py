@@ -14,9 +14,9 @@ from exportkit.contract.options import PathLike, as_path
 from exportkit.contract.tokenizer_files import has_tokenizer
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Checkpoint, find
+from exportkit.loading.files import stored_tensors
 from exportkit.loading.hub import Location, cached_snapshots
 from exportkit.loading.merging import refuse_acting_wrapper
-from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.tokenizer import TokenizerSource
 from exportkit.loading.unused import names_other_task
 from exportkit.loading.vocabulary import resize, tables, token_count
@@ -111,8 +111,7 @@ class Adapter:
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        read = stored_tensors if self._weights.suffix == ".safetensors" else pickled_headers
-        return {key.removeprefix(_PREFIX): header.shape for key, header in read([self._weights]).items()}
+        return {key.removeprefix(_PREFIX): header.shape for key, header in stored_tensors([self._weights]).items()}
 
     def holds(self, name: str) -> bool:
         """Whether it stores this tensor of the model whole, as it does a trained head."""

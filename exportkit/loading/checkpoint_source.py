@@ -15,6 +15,7 @@ from exportkit.contract.options import HEAD_TASKS, TEXT_GENERATION, Task
 from exportkit.errors import InputError, brief
 from exportkit.loading import merging
 from exportkit.loading.adapter import Adapter, refuse_adapter_task
+from exportkit.loading.adapting import true_values
 from exportkit.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from exportkit.loading.computed import computing_tensors, is_custom, without_weights
 from exportkit.loading.config import auto_class, read_config
@@ -24,7 +25,9 @@ from exportkit.loading.custom import (
     refuse_skipped_hooks,
     why_it_fails,
 )
+from exportkit.loading.files import can_be_mapped, stored_tensors
 from exportkit.loading.generation import saved_generation_config
+from exportkit.loading.lazy import WeightWritten, make_lazy
 from exportkit.loading.model_source import LOADING, Source
 from exportkit.loading.placeholders import streamed
 from exportkit.loading.processor import ProcessorSource, has_processor
@@ -33,7 +36,6 @@ from exportkit.loading.quantized import (
 )
 from exportkit.loading.schemes import dequantized
 from exportkit.loading.sentence import is_sentence_model, read_sentence
-from exportkit.loading.stored import pickled_headers, stored_tensors
 from exportkit.loading.task import (
     CLASSIFICATION,
     FEATURE_EXTRACTION,
@@ -53,6 +55,7 @@ from exportkit.loading.unused import (
 from exportkit.loading.weights import Skeleton
 from exportkit.patching.engine import for_loading
 from exportkit.system.files import plain_json
+from exportkit.system.resources import require_memory_for_check
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"  # with trust_remote_code, transformers runs it as `generate`
 
@@ -70,8 +73,8 @@ class CheckpointSource(Source):
         builder = self._builder()
         self._refuse_other_task()
         files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None))
-        self._stored = stored_tensors(files) if files[0].suffix == ".safetensors" else None
-        self._headers = self._stored or pickled_headers(files)
+        self._headers = stored_tensors(files)
+        self._stored = self._headers if all(map(can_be_mapped, files)) else None
         outline, on_labels = self._outline(builder), []
         if adapter and builder is transformers.AutoModelForSequenceClassification:
             on_labels = adapter.fit_labels(outline, self.config)
@@ -101,7 +104,7 @@ class CheckpointSource(Source):
             self.processor = ProcessorSource((companion if companion and is_tuned else checkpoint).folder)
         self.origin = Origin(checkpoint.name, checkpoint.revision, *((tuned.name, tuned.revision) if tuned else ()))
         names = {"BF16": "bf16", "F16": "fp16"}
-        dtypes = {names[each.dtype] for each in (self._stored or {}).values() if each.dtype in names}
+        dtypes = {names[each.dtype] for each in self._headers.values() if each.dtype in names}
         has_generate = trust_remote_code and checkpoint.fetch([_CUSTOM_GENERATE])[0].is_file()
         self._describe(self._class, dtypes, ["generate"] if has_generate else [])
         self.notes += [*checkpoint.notes, *(tuned.notes if tuned else ()), *on_labels, *on_scheme]
@@ -270,8 +273,27 @@ class CheckpointSource(Source):
         model = self._merge(self._adapted())
         return self.eager() if model is None else model
 
+    def _streamed(self, *, merged: bool) -> Skeleton | None:
+        """None if the model has to be loaded whole."""
+        base = streamed(self._stored, self._load) if self._stored and not self._loads_itself else None
+        if base is None or self._adapter is None:
+            return base
+        try:
+            with true_values(base.model, base.placeholders):
+                adapted = self._adapter.applied_to(base.model)
+                model = self._merge(adapted, base.placeholders) if merged else merging.unwrapped(adapted)
+        except (InputError, WeightWritten) as error:
+            if isinstance(error.__cause__ or error, WeightWritten):
+                return None
+            raise
+        return self._streamed(merged=False) if model is None else Skeleton(model, base.placeholders)
+
     def skeleton(self) -> Skeleton:
-        if self._stored and not self._adapter and not self._loads_itself:
-            if skeleton := streamed(self._stored, self._load):
-                return skeleton
-        return Skeleton(self.merged())
+        return self._streamed(merged=True) or Skeleton(self.merged())
+
+    def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:
+        if skeleton := self._streamed(merged=merged):
+            make_lazy(skeleton.model, skeleton.placeholders)
+            return skeleton.model
+        require_memory_for_check(self.parameter_count)
+        return super().lazy(merged=merged)

@@ -21,6 +21,7 @@ from exportkit.loading.custom import (
     as_if_unused,
     writes_to_weights,
 )
+from exportkit.loading.files import stored_tensors
 from exportkit.loading.generation import as_json_holds
 from exportkit.loading.hooks import carry_hooks, hooked_modules, refuse_hooks_that_know_their_module
 from exportkit.loading.model_source import LOADING, Source
@@ -30,7 +31,6 @@ from exportkit.loading.quantized import (
     refuse_quantized_config,
     refuse_quantized_modules,
 )
-from exportkit.loading.stored import stored_tensors
 from exportkit.loading.tables import own_modules
 from exportkit.loading.task import (
     CLASSIFICATION,

@@ -9,9 +9,11 @@ import torch
 import transformers
 
 from exportkit.errors import InputError, brief
+from exportkit.loading.adapting import merge_layers
 from exportkit.loading.custom import libraries_for
 from exportkit.loading.hooks import alike, hooked_modules, sample_logits
 from exportkit.loading.live import eager_copy
+from exportkit.loading.zeros import Placeholders
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -87,7 +89,9 @@ def _tie_equal(groups: list[list[_Place]]) -> None:
                 setattr(module, name, getattr(*first))
 
 
-def merged(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
+def merged(
+    model: transformers.PreTrainedModel, placeholders: Placeholders | None = None
+) -> transformers.PreTrainedModel:
     """The model inside a wrapper whose weights are ours to change. Raises NotMerged."""
     if not is_adapted(model):
         return model
@@ -95,6 +99,8 @@ def merged(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
     is_disabled = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
     shared = _untie(model)
     try:
+        if placeholders and not is_disabled:
+            merge_layers(model, placeholders)
         inner = model.unload() if is_disabled else model.merge_and_unload()
     except (NotImplementedError, ValueError, AttributeError, TypeError, RuntimeError) as error:
         raise NotMerged(f"peft can't merge it ({brief(error)})") from error

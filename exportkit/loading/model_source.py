@@ -21,6 +21,7 @@ from exportkit.loading.task import (
 )
 from exportkit.loading.tokenizer import TokenizerSource
 from exportkit.loading.weights import Skeleton
+from exportkit.loading.zeros import Placeholders
 
 LOADING = threading.Lock()  # from_pretrained swaps functions of torch and transformers while it runs
 
@@ -51,10 +52,16 @@ class Source(ABC):
     def merged(self) -> transformers.PreTrainedModel:
         """The same, with all its weights in memory."""
 
-    def _merge(self, adapted: transformers.PreTrainedModel) -> transformers.PreTrainedModel | None:
+    def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:
+        """`eager` or `merged`, with as many of its matrices as can be left in their files."""
+        return self.merged() if merged else self.eager()
+
+    def _merge(
+        self, adapted: transformers.PreTrainedModel, placeholders: Placeholders | None = None
+    ) -> transformers.PreTrainedModel | None:
         """None if the adapter has to stay apart."""
         try:
-            return merging.merged(adapted)
+            return merging.merged(adapted, placeholders)
         except merging.NotMerged as reason:
             note = f"The adapter stays apart from the weights, which is slower, because {reason}."
             if note not in self.notes:

@@ -13,8 +13,8 @@ import torch
 from exportkit.contract.manifest import SENTENCE_MODULES as MODULES
 from exportkit.errors import InputError, brief
 from exportkit.loading.checkpoint import CONFIG, Checkpoint
+from exportkit.loading.files import stored_tensors
 from exportkit.loading.pooling import POOLINGS, Dense, Normalize, SentenceHead
-from exportkit.loading.stored import stored_tensors
 from exportkit.system.files import plain_bytes, read_json, require_inside
 
 _MODEL_SETTINGS, _TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"

@@ -11,7 +11,7 @@ that object, and this file alone knows a weight by its tensor's id or address.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -19,6 +19,7 @@ from typing import Protocol
 import torch
 
 from exportkit.loading.stored import StoredTensor, row_chunks
+from exportkit.loading.zeros import Placeholders
 
 Tensor = torch.Tensor
 
@@ -68,7 +69,8 @@ class Weight:
     @property
     def parts(self) -> tuple[StoredTensor, ...]:
         """The stored tensors whose rows, one below the other, are this weight's. Empty if it is made in another way."""
-        return (self.source,) if isinstance(self.source, StoredTensor) else ()
+        matrices = self.source.matrices() if isinstance(self.source, StoredTensor) else []
+        return tuple(part for matrix in matrices for part in matrix)
 
     def read(self, *index: slice) -> Tensor:
         return self.source.read(index)
@@ -98,7 +100,7 @@ class Skeleton:
     """An fp32 model to trace, with the weights that its tensors stand for."""
 
     model: torch.nn.Module
-    placeholders: Mapping[int, StoredTensor] = field(default_factory=dict)  # by the address of their zeros
+    placeholders: Placeholders = field(default_factory=Placeholders)
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

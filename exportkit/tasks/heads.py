@@ -145,6 +145,9 @@ class HeadSource(Source):
     def merged(self) -> transformers.PreTrainedModel:
         return self._part(self._source.merged())
 
+    def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:
+        return self._part(self._source.lazy(merged=merged))
+
     def skeleton(self) -> Skeleton:
         fresh = self._source.skeleton()
         return Skeleton(self._part(fresh.model), fresh.placeholders)

@@ -100,6 +100,9 @@ class WholeSource(Source):
     def merged(self) -> transformers.PreTrainedModel:
         return self._split.decoder(self._source.merged())
 
+    def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:
+        return self._split.decoder(self._source.lazy(merged=merged))
+
     def skeleton(self) -> Skeleton:
         fresh = self._source.skeleton()
         return Skeleton(self._split.decoder(fresh.model), fresh.placeholders)
