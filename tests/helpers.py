@@ -60,6 +60,16 @@ def graph_of(folder, weights=False):
     return onnx.load(folder / "onnx" / "model.onnx", load_external_data=weights)
 
 
+def scopes(graph):
+    yield graph
+    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from scopes(attribute.g)
+
+
+def constants(graph):
+    return {tensor.name: tensor for scope in scopes(graph) for tensor in scope.initializer}
+
+
 def operators(folder):
     return collections.Counter(node.op_type for node in graph_of(folder).graph.node)
 

@@ -69,6 +69,7 @@ class Rows:
     parameter: str
     count: int
     transposed: bool
+    expert: tuple[int, int] | None = None  # for one matrix of a stack: its number, and how many the stack has
 
 
 @dataclass(frozen=True)

@@ -34,13 +34,13 @@ class StreamedTensor(ir.LazyTensor):
             file.write(np.ascontiguousarray(chunk, self.dtype.numpy()).data)
 
 
-def add_weight(g: Emitter, weight: Weight, dtype: ir.DataType) -> Value:
-    """An initializer that stands for one of the model's weights."""
+def add_weight(g: Emitter, weight: Weight, dtype: ir.DataType, shape: Iterable[int] | None = None) -> Value:
+    """An initializer that stands for one of the model's weights, or for a view of it in another `shape`."""
 
     def chunks() -> Iterator[np.ndarray]:
         return (part.numpy() for _, part in Matrix(weight).chunks())
 
-    value = g.initializer(weight.name, StreamedTensor(chunks, dtype, weight.shape))
+    value = g.initializer(weight.name, StreamedTensor(chunks, dtype, shape or weight.shape))
     value.meta[_WEIGHT] = weight
     return value
 

@@ -21,6 +21,7 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.order import run_passes, storage_passes
 from exportkit.lowering.rules import Pass
 from exportkit.parity.sessions import for_checking
+from exportkit.precision.branches import move_constants_into_branches
 from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner
@@ -102,6 +103,10 @@ class Lowered:
                 run_passes(graph, storage_passes(precision))
             progress.step("Writing the weights")
             write_onnx(self.graphs, job.folder)
+            for graph in self.graphs:
+                if any(rows.expert for each in graph.facts.quantized.values() for rows in each.parts):
+                    for component in graph.components:
+                        move_constants_into_branches(job.folder / component.file(job.options))
             if self.encoder:
                 self.graph.spec = replace(self.graph.spec, encoder=self.encoder.spec.encoder)
                 self.graph.facts.include(self.encoder.facts)

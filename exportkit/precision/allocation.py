@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from exportkit.loading.weights import Storage, Weight
@@ -25,30 +27,40 @@ class Allocation:
     def expected_kl(self) -> float:
         return sum(costs.get(self.storage[weight], 0.0) for weight, costs in self.costs.items())
 
-    def _raise_best(self, wider: dict[Storage, Storage]) -> bool:
-        """Give one matrix its `wider` storage. False if none has one."""
+    def _raised(self, wider: dict[Storage, Storage]) -> Iterator[tuple[float, float]]:
+        """Give one matrix after another its `wider` storage. Yields its share of the weights, and the KL saved."""
+        weights, total = list(self.costs), sum(weight.size for weight in self.storage)
+        in_fp32, queue = self.share(Storage.FP32), list[tuple[float, int, float]]()
 
-        def gain(weight: Weight) -> float:
-            now, costs = self.storage[weight], self.costs[weight]
-            return (costs[now] - costs.get(wider[now], 0.0)) / (weight.size * (wider[now] - now))
+        def offer(number: int) -> None:
+            weight = weights[number]
+            if (now := self.storage[weight]) in wider:
+                saved = self.costs[weight][now] - self.costs[weight].get(wider[now], 0.0)
+                heapq.heappush(queue, (-saved / (weight.size * (wider[now] - now)), number, saved))
 
-        best = max((weight for weight in self.costs if self.storage[weight] in wider), key=gain, default=None)
-        if best is not None:
-            self.storage[best] = wider[self.storage[best]]
-        return best is not None
+        for number in range(len(weights)):
+            offer(number)
+        while queue:
+            _, number, saved = heapq.heappop(queue)
+            weight = weights[number]
+            if wider[self.storage[weight]] is Storage.FP32:
+                if in_fp32 >= _MOST_IN_FP32:
+                    continue
+                in_fp32 += weight.size / total
+            self.storage[weight] = wider[self.storage[weight]]
+            offer(number)
+            yield weight.size / total, saved
 
     def raise_most_sensitive(self) -> None:
-        goal = self.share(Storage.INT8) + EIGHT_BIT_SHARE * self.share(Storage.INT4)
-        while self.share(Storage.INT8) < goal and self._raise_best({Storage.INT4: Storage.INT8}):
-            pass
+        wanted = EIGHT_BIT_SHARE * self.share(Storage.INT4)
+        for share, _ in self._raised({Storage.INT4: Storage.INT8}):
+            if (wanted := wanted - share) <= 0:
+                break
 
     def lower_kl(self, factor: float) -> bool:
         """Raise matrices until the expected KL has shrunk by `factor`. False if none could be raised."""
-        goal, before = self.expected_kl() * factor, dict(self.storage)
-        while self.expected_kl() > goal:
-            wider = {Storage.INT4: Storage.INT8}
-            if self.share(Storage.FP32) < _MOST_IN_FP32:
-                wider[Storage.INT8] = Storage.FP32
-            if not self._raise_best(wider):
+        wanted, before = self.expected_kl() * (1 - factor), dict(self.storage)
+        for _, saved in self._raised({Storage.INT4: Storage.INT8, Storage.INT8: Storage.FP32}):
+            if (wanted := wanted - saved) <= 0:
                 break
         return self.storage != before

@@ -13,12 +13,13 @@ from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.state import role_of
 from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
-from exportkit.lowering.emitter import FLOAT, HALF, Emitter, Value, made_by, operands, typed
+from exportkit.lowering.emitter import FLOAT, HALF, Emitter, Value, dims, made_by, operands, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Linear
 from exportkit.lowering.rules import Pass
 from exportkit.lowering.tensors import add_weight, weight_of
 from exportkit.precision.bias import only_masks, within_half
+from exportkit.precision.stacks import whole
 from exportkit.precision.streaming import Streaming, Tensor, chunks_of
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept, replace_lookups
 from exportkit.targets import group_query_attention as gqa
@@ -37,7 +38,8 @@ class Ranges:
     cache: float | None = None
 
     def note_product(self, matrix: Matrix, values: Tensor) -> None:
-        self.products[matrix.weight] = max(self.products.get(matrix.weight, 0.0), _largest(values))
+        weight = whole(matrix.weight)  # any expert may get what one of them got
+        self.products[weight] = max(self.products.get(weight, 0.0), _largest(values))
 
     def of_attention(self, graph: Graph) -> float:
         """Where no cache could be measured, the projections bound it."""
@@ -112,7 +114,7 @@ def _run_in_half(graph: Graph, node: ir.Node) -> None:
 def _halved(graph: Graph, value: Value) -> Value:
     """The fp16 initializer takes over the name."""
     value.name = f"{value.name}.fp32"
-    return add_weight(graph.g, weight_of(value), HALF)
+    return add_weight(graph.g, weight_of(value), HALF, dims(value))
 
 
 def _widened_rows(table: Value, g: Emitter, indices: Value) -> Value:

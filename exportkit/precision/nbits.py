@@ -4,55 +4,102 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Set
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from exportkit.contract.manifest import QuantizedMatrix, Rows
 from exportkit.loading.weights import Matrix, Storage, Weight
-from exportkit.lowering.emitter import FLOAT, HALF, INT64, MICROSOFT, Emitter, Value, dims
+from exportkit.lowering.emitter import FLOAT, HALF, INT64, MICROSOFT, Dims, Emitter, Value, dims
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Linear
+from exportkit.lowering.passes.experts import expert_products
 from exportkit.lowering.passes.storage import packed_name
 from exportkit.lowering.tensors import StreamedTensor, weight_of
 from exportkit.precision.blocks import BLOCK, Blocks, to_8_bits
+from exportkit.precision.branches import branch_by_expert
 from exportkit.precision.calibrate import Calibration
 from exportkit.precision.half import to_half
+from exportkit.precision.stacks import Expert, experts_of, whole
 from exportkit.precision.streaming import chunks_of
 from exportkit.precision.uses import lookups, replace_lookups
 
 _UINT8 = ir.DataType.UINT8
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level for its fast integer kernels
+_IN_BLOCKS = (Storage.INT4, Storage.INT8)
+
+Matrices = tuple[Matrix, ...]  # one below the other
 
 
-def _stored(
-    graph: Graph, calibration: Calibration, in_half: Set[Weight], values: tuple[Value, ...], transposed: bool
-) -> list[Value]:
-    """Initializers for the codes, the scales and, at 4 bits, the zeros of these weights, one below the other."""
-    storage = graph.storage_of(values[0])
-    matrices = [Matrix(weight_of(value), transposed) for value in values]
+def _rows(matrix: Matrix) -> Rows:
+    weight = matrix.weight
+    expert = (weight.source.index, weight.source.count) if isinstance(weight, Expert) else None
+    return Rows(whole(weight).name, matrix.shape[0], matrix.transposed, expert)
 
-    def blocks(matrix: Matrix) -> Iterable[Blocks]:
-        if storage is Storage.INT4:
-            return calibration.four_bit_blocks(matrix.weight)
+
+@dataclass
+class _Store:
+    graph: Graph
+    calibration: Calibration
+    in_half: Set[Weight]
+    _stored: dict[Matrices, list[Value]] = field(default_factory=dict)
+
+    def has(self, weight: Weight) -> bool:
+        return self.graph.storage.get(weight) in _IN_BLOCKS
+
+    def _blocks(self, matrix: Matrix) -> Iterable[Blocks]:
+        if self.graph.storage[matrix.weight] is Storage.INT4:
+            return self.calibration.four_bit_blocks(matrix.weight)
         return (to_8_bits(part) for _, part in chunks_of(matrix))
 
-    def initializer(field: str, dtype: ir.DataType, *shape: int) -> Value:
-        def chunks() -> Iterator[np.ndarray]:
-            return (getattr(part, field).numpy() for matrix in matrices for part in blocks(matrix))
+    def stored(self, name: str, matrices: Matrices) -> list[Value]:
+        """Initializers for the codes, the scales and, at 4 bits, the zeros."""
+        if matrices in self._stored:
+            return self._stored[matrices]
+        graph, storage = self.graph, self.graph.storage[matrices[0].weight]
+        rows = (sum(matrix.shape[0] for matrix in matrices), *matrices[0].shape[1:-1])
 
-        return graph.g.initializer(f"{name}.{field}", StreamedTensor(chunks, dtype, (*rows, *shape)))
+        def initializer(field: str, dtype: ir.DataType, *shape: int) -> Value:
+            def chunks() -> Iterator[np.ndarray]:
+                return (getattr(part, field).numpy() for matrix in matrices for part in self._blocks(matrix))
 
-    rows = (sum(matrix.shape[0] for matrix in matrices), *matrices[0].shape[1:-1])
-    count, name = math.ceil(matrices[0].shape[-1] / BLOCK), packed_name(values)
-    parts = [Rows(str(value.name), matrix.shape[0], transposed) for value, matrix in zip(values, matrices, strict=True)]
-    graph.facts.quantized[name] = QuantizedMatrix(storage.value, BLOCK, parts)
-    scales = HALF if in_half >= set(map(weight_of, values)) else FLOAT
-    stored = [initializer("codes", _UINT8, count, BLOCK * storage // 8), initializer("scales", scales, count)]
-    if storage is Storage.INT4:
-        stored.append(initializer("zeros", _UINT8, math.ceil(count / 2)))
-    return stored
+            return graph.g.initializer(f"{name}.{field}", StreamedTensor(chunks, dtype, (*rows, *shape)))
+
+        graph.facts.quantized[name] = QuantizedMatrix(storage.value, BLOCK, list(map(_rows, matrices)))
+        count = math.ceil(matrices[0].shape[-1] / BLOCK)
+        scales = HALF if all(whole(matrix.weight) in self.in_half for matrix in matrices) else FLOAT
+        stored = [initializer("codes", _UINT8, count, BLOCK * storage // 8), initializer("scales", scales, count)]
+        if storage is Storage.INT4:
+            stored.append(initializer("zeros", _UINT8, math.ceil(count / 2)))
+        self._stored[matrices] = stored
+        return stored
+
+    def product(self, g: Emitter, x: Value, name: str, matrices: Matrices, shape: Dims | None = None) -> Value:
+        codes, scales, *zeros = self.stored(name, matrices)
+        product = g.op(
+            f"{MICROSOFT}::MatMulNBits",
+            to_half(g, x) if scales.dtype == HALF else x,
+            codes,
+            scales,
+            *zeros,
+            shape=shape,
+            K=matrices[0].shape[1],
+            N=dims(codes)[0],
+            bits=self.graph.facts.quantized[name].bits,
+            block_size=BLOCK,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+        return g.cast(product, FLOAT)
+
+    def expert_product(self, experts: list[Expert], transposed: bool, g: Emitter, x: Value, index: int) -> Value:
+        expert = experts[index]
+        if self.has(expert):
+            return self.product(g, x, expert.name, (Matrix(expert, transposed),))
+        matrix = Matrix(expert, not transposed)
+        tensor = StreamedTensor(lambda: (part.numpy() for _, part in chunks_of(matrix)), FLOAT, matrix.shape)
+        return g.op("MatMul", x, g.initializer(expert.name + ("" if transposed else ".T"), tensor))
 
 
 def _dequantized(stored: list[Value], width: int, g: Emitter, indices: Value) -> Value:
@@ -70,26 +117,18 @@ def store_in_blocks(graph: Graph, calibration: Calibration, in_half: Set[Weight]
 
     Those `in_half` get fp16 scales, and their products run in fp16.
     """
-    stored = cache(partial(_stored, graph, calibration, in_half))
+    store = _Store(graph, calibration, in_half)
     for node in graph.nodes(Linear.OP_TYPE):
-        linear = Linear.of(node)
-        if (storage := graph.storage_of(linear.weights[0])) in (Storage.INT4, Storage.INT8):
-            codes, scales, *zeros = stored(linear.weights, linear.transposed)
-            product = graph.g.op(
-                f"{MICROSOFT}::MatMulNBits",
-                to_half(graph.g, linear.x) if scales.dtype == HALF else linear.x,
-                codes,
-                scales,
-                *zeros,
-                shape=dims(node.outputs[0]),
-                K=dims(linear.x)[-1],
-                N=sum(linear.widths),
-                bits=storage.value,
-                block_size=BLOCK,
-                accuracy_level=_INT8_ACTIVATIONS,
-            )
-            graph.replace(node.outputs[0], graph.g.cast(product, FLOAT))
-    for table in graph.weights():
-        if lookups(table) and graph.storage_of(table) is Storage.INT8:
-            replace_lookups(graph, table, partial(_dequantized, stored((table,), False), dims(table)[-1]))
+        linear, result = Linear.of(node), node.outputs[0]
+        if graph.storage_of(linear.weights[0]) in _IN_BLOCKS:
+            matrices = tuple(Matrix(weight_of(value), linear.transposed) for value in linear.weights)
+            graph.replace(result, store.product(graph.g, linear.x, packed_name(linear.weights), matrices, dims(result)))
+    for value in graph.weights():
+        weight = weight_of(value)
+        for product in expert_products(value):
+            if any(map(store.has, experts := experts_of(weight, dims(value)[0]))):
+                branch_by_expert(graph, product, partial(store.expert_product, experts, product.transposed))
+        if lookups(value) and store.has(weight):
+            stored = store.stored(weight.name, (Matrix(weight),))
+            replace_lookups(graph, value, partial(_dequantized, stored, dims(value)[-1]))
     return True

@@ -13,6 +13,7 @@ from exportkit.precision.allocation import Allocation
 from exportkit.precision.calibrate import Calibration
 from exportkit.precision.half import fitting_half, halve, measure_ranges
 from exportkit.precision.nbits import store_in_blocks
+from exportkit.precision.stacks import whole
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept
 from exportkit.tasks.batches import Batch
 
@@ -22,14 +23,16 @@ class Quantizer:
 
     def __init__(self, graphs: Sequence[Graph], skeleton: Skeleton, inputs: Callable[[], Batch], scratch: Path) -> None:
         """`inputs` gives what to calibrate on. The 4-bit blocks wait in `scratch` until they are written."""
-        matrices, options = compressible(graphs), graphs[0].options
+        uses, options = compressible(graphs), graphs[0].options
+        weights = {matrix.weight: each.is_table for each in uses for matrix in each.matrices}
+        self._products = [weight for weight, is_table in weights.items() if not is_table]
         self._is_calibrated = options.quantize == "int4" or options.max_kl is not None
         self._calibration = Calibration(skeleton, scratch)
-        four_bits = {each.weight for each in matrices if options.quantize == "int4" and not each.is_table}
+        four_bits = set(self._products if options.quantize == "int4" else ())
         if four_bits or options.max_kl:
-            self._calibration.run(inputs(), {each.weight for each in matrices}, four_bits)
+            self._calibration.run(inputs(), set(weights), four_bits)
         costs = self._calibration.costs
-        narrowest = {each.weight: min(costs.get(each.weight, [Storage.INT8])) for each in matrices}
+        narrowest = {weight: min(costs.get(weight, [Storage.INT8])) for weight in weights}
         self.allocation = Allocation(narrowest, costs)
         self.allocation.raise_most_sensitive()
         self._ranges = measure_ranges(skeleton, inputs()) if options.dtype == "fp16" else None
@@ -41,8 +44,8 @@ class Quantizer:
         graph = graphs[0]
         note_incompressible(graphs)
         if self._is_calibrated:
-            products = (each.weight for each in compressible(graphs) if not each.is_table)
-            note_kept(graph, (weight for weight in products if weight not in self.allocation.costs), "8 bits", UNSEEN)
+            unseen = (whole(weight) for weight in self._products if weight not in self.allocation.costs)
+            note_kept(graph, dict.fromkeys(unseen), "8 bits", UNSEEN)
         graph.note(f"Of the matrices' weights: {self.allocation}.")
         in_blocks = partial(store_in_blocks, calibration=self._calibration)
         if self._ranges is None:

@@ -16,11 +16,13 @@ from exportkit.loading.custom import libraries_for
 from exportkit.loading.tables import forgetting, own_modules
 from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
+from exportkit.precision.stacks import Expert, experts_of
 from exportkit.system.resources import release_freed_memory
 from exportkit.tasks.batches import Batch, Outputs
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
+_STACKED_PRODUCTS = ("bmm", "matmul", "__matmul__")
 
 
 def chunks_of(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
@@ -51,6 +53,16 @@ class _Product(torch.autograd.Function):
         return sum(gradient[..., rows] @ part for rows, part in chunks_of(matrix)), None, None
 
 
+def _is_number(index: object) -> bool:
+    return type(index) is int or (isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool)
+
+
+def _after(matrix: Matrix, name: str, given: Tensor, result: Tensor) -> Matrix:
+    """What a copy or a transpose of the matrix is."""
+    flipped = name in TRANSPOSES and result.stride() != given.stride()
+    return replace(matrix, transposed=matrix.transposed != flipped)
+
+
 class Streaming(TorchFunctionMode):
     def __init__(
         self,
@@ -62,6 +74,9 @@ class Streaming(TorchFunctionMode):
         super().__init__()
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient
         self._copies = WeakTensorKeyDictionary()  # each transpose or copy of a parameter, with its Matrix
+        # These views of a parameter hold what its handle holds, and are read only if more than a product needs them.
+        self._experts = WeakTensorKeyDictionary()  # one expert's matrix, with its Matrix
+        self._stacks = WeakTensorKeyDictionary()  # [E * A, B] as [E, A, B], with its Weight
 
     def run(self, batch: Batch, use_cache: bool = False) -> Outputs:
         model, with_gradients = self._skeleton.model, self._on_gradient is not None
@@ -77,14 +92,49 @@ class Streaming(TorchFunctionMode):
         if not isinstance(tensor, Tensor) or tensor.ndim != 2 or tensor.dtype != torch.float32:
             return None
         weight = self._parameter(tensor)
-        return Matrix(weight) if weight else self._copies.get(tensor)
+        return Matrix(weight) if weight else self._experts.get(tensor) or self._copies.get(tensor)
+
+    def _stack(self, tensor: object) -> Weight | None:
+        if not isinstance(tensor, Tensor) or tensor.ndim != 3 or tensor.dtype != torch.float32:
+            return None
+        return self._parameter(tensor) or self._stacks.get(tensor)
+
+    def _true_values(self, tensor: Tensor) -> Tensor:
+        if matrix := self._experts.get(tensor):
+            return matrix.read(slice(None))
+        if stack := self._stacks.get(tensor):
+            return stack.read().view(tensor.shape)
+        return self._skeleton.true_values(tensor)
+
+    def _of_experts(self, name: str, func: Function, args: Args) -> Tensor | None:
+        """The result of a call that takes a stack apart, or multiplies by all of it. None for any other."""
+        operands: list[Any] = [*args, None, None]
+        first, second = operands[:2]
+        if name in ("view", "reshape") and (weight := self._parameter(first)) and len(weight.shape) == 2:
+            view = func(*args)
+            if view.ndim == 3 and view.shape[-1] == weight.shape[-1]:
+                self._stacks[view] = weight
+                return view
+        if name == "__getitem__" and (stack := self._stack(first)) and _is_number(second):
+            expert = Expert.of(stack, range(len(first))[second], len(first))
+            view = expert.handle.detach()  # another tensor, or the entry would keep its own key alive
+            self._experts[view] = Matrix(expert)
+            return view
+        if name in TRANSPOSES and isinstance(first, Tensor) and (matrix := self._experts.get(first)):
+            view = func(*args)
+            self._experts[view] = _after(matrix, name, first, view)
+            return view
+        if name in _STACKED_PRODUCTS and (stack := self._stack(second)) and first.shape[:-2] == second.shape[:1]:
+            pairs = zip(self._true_values(first), experts_of(stack, len(second)), strict=True)
+            return torch.stack([self._product(Product(x, each.handle), Matrix(each, True)) for x, each in pairs])
+        return None
 
     def _product(self, product: Product, matrix: Matrix) -> Tensor:
-        x = product.arrange(self._skeleton.true_values(product.x))
+        x = product.arrange(self._true_values(product.x))
         if self._on_input:
             self._on_input(matrix, x)
         result = product.finish(_Product.apply(x, matrix, self._on_gradient))
-        result = result if product.bias is None else result + product.beta * self._skeleton.true_values(product.bias)
+        result = result if product.bias is None else result + product.beta * self._true_values(product.bias)
         if self._on_output:
             self._on_output(matrix, result)
         return result
@@ -109,11 +159,12 @@ class Streaming(TorchFunctionMode):
                 return self._product(product, replace(matrix, transposed=matrix.transposed != product.transposed))
         if func is functional.embedding and (table := self._parameter(args[1])):
             return self._lookup(args[0], table)
+        if not kwargs and (of_experts := self._of_experts(name, func, args)) is not None:
+            return of_experts
         source = self._matrix(args[0]) if args and name in (*COPIES, *TRANSPOSES) else None
         if self._skeleton.placeholders:
-            args, kwargs = tree_map_only(Tensor, self._skeleton.true_values, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, self._true_values, (args, kwargs))
         result = func(*args, **kwargs)
         if source and isinstance(result, Tensor):
-            flipped = name in TRANSPOSES and result.stride() != args[0].stride()
-            self._copies[result] = replace(source, transposed=source.transposed != flipped)
+            self._copies[result] = _after(source, name, args[0], result)
         return result

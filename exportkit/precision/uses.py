@@ -1,6 +1,6 @@
 """How a graph uses each weight, which decides whether the weight can be stored in fewer bits.
 
-A table is a weight that is read a row at a time: an embedding, or the stacked matrices of experts.
+A table is a weight that is read a row at a time, such as an embedding. A stack is read an expert's matrix at a time.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ from exportkit.loading.weights import Matrix, Weight
 from exportkit.lowering.emitter import FLOAT, Emitter, Value, dims, operands
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Linear
+from exportkit.lowering.passes.experts import expert_products
 from exportkit.lowering.tensors import weight_of
 from exportkit.precision.blocks import BLOCK
+from exportkit.precision.stacks import experts_of
 
 UNSEEN = "calibration saw no product with it"
 
@@ -27,10 +29,18 @@ class Compressible:
 
     matrix: Matrix  # as [outputs, inputs]
     is_table: bool
+    experts: int = 0  # if it is a stack
 
     @property
     def weight(self) -> Weight:
         return self.matrix.weight
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """Each gets a storage of its own."""
+        if not self.experts:
+            return [self.matrix]
+        return [Matrix(each, self.matrix.transposed) for each in experts_of(self.weight, self.experts)]
 
 
 def lookups(value: Value) -> list[ir.Node]:
@@ -46,7 +56,8 @@ def _parameters(graph: Graph) -> list[Value]:
 def _as_compressible(value: Value) -> Compressible | None:
     linears = (Linear.of(node) for node in value.consumers() if node.op_type == Linear.OP_TYPE)
     transposed = [linear.transposed for linear in linears if linear.x is not value]
-    transposed += [False for _ in lookups(value)]
+    products = expert_products(value)
+    transposed += [each.transposed for each in products] or [False for _ in lookups(value)]
     if (
         value.dtype != FLOAT
         or len(dims(value)) < 2
@@ -54,7 +65,8 @@ def _as_compressible(value: Value) -> Compressible | None:
         or len(set(transposed)) != 1
     ):
         return None
-    return Compressible(Matrix(weight_of(value), transposed[0]), is_table=bool(lookups(value)))
+    matrix = Matrix(weight_of(value), transposed[0])
+    return Compressible(matrix, False, dims(value)[0]) if products else Compressible(matrix, bool(lookups(value)))
 
 
 def _by_weight(graphs: Sequence[Graph]) -> dict[Weight, Compressible | None]:
@@ -63,7 +75,7 @@ def _by_weight(graphs: Sequence[Graph]) -> dict[Weight, Compressible | None]:
     for value in (value for graph in graphs for value in _parameters(graph)):
         own = _as_compressible(value)
         earlier = uses.get(weight_of(value), own)
-        agree = own and earlier and own.matrix == earlier.matrix
+        agree = own and earlier and (own.matrix, own.experts) == (earlier.matrix, earlier.experts)
         uses[weight_of(value)] = (own if own and own.is_table else earlier) if agree else None
     return uses
 

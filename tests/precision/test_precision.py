@@ -9,7 +9,7 @@ import onnx_ir
 import pytest
 import torch
 from faults import FAULTS, rewrite
-from helpers import assert_all_passed, graph_of, operators, save_checkpoint, tokens
+from helpers import assert_all_passed, constants, graph_of, operators, save_checkpoint, tokens
 
 import exportkit
 from exportkit.contract.manifest import Manifest
@@ -131,19 +131,19 @@ def test_transposed_weights_experts_and_odd_widths(model_type, options, out):
     result = exportkit.export(model, out, quantize="int4", **options)
     assert_all_passed(result.report)
     graphs = [onnx.load(path, load_external_data=False).graph for path in out.glob("onnx/*.onnx")]
-    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    stored = {name: tensor for graph in graphs for name, tensor in constants(graph).items()}
     floats = [name for name, each in stored.items() if each.data_type == onnx.TensorProto.FLOAT and len(each.dims) > 1]
     assert [name for name in floats if not name.endswith(".scales")] == []
     matrices = Manifest.read(out).graph.quantized
     bits = {part.parameter: matrix.bits for matrix in matrices.values() for part in matrix.parts}
     weights = {name: weight for name, weight in model.named_parameters() if weight.ndim > 1}
     assert set(bits) == set(weights)
-    tables = {name for name, each in weights.items() if each.ndim > 2 or re.search("embed|wte|wpe", name)}
+    tables = {name for name in weights if re.search("embed|wte|wpe", name)}
     assert {bits[name] for name in tables} == {8}
-    sizes = [(bits[name], weights[name].numel()) for name in set(weights) - tables]
+    counts = {name: math.prod(stored[f"{name}.scales"].dims) for name in matrices}
+    sizes = [(each.bits, counts[name]) for name, each in matrices.items() if name not in tables]
     assert sum(size for width, size in sizes if width == 4) > 0.7 * sum(size for _, size in sizes)
     # a block of 32 takes 36 bytes at 8 bits, and at most 21 at 4; there is nothing else of any size
-    counts = {name: math.prod(stored[f"{name}.scales"].dims) for name in matrices}
     expected = sum(counts[name] * (36 if matrix.bits == 8 else 21) for name, matrix in matrices.items())
     assert data_size(result) < 1.05 * expected
     assert "no tokenizer" in result.report.quality.text

@@ -11,6 +11,7 @@ from exportkit.lowering.aten.indexing import top_k
 from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value, dims, made_by, operands, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Rule, require
+from exportkit.lowering.tensors import add_weight, is_weight, weight_of
 
 
 def _by_expert(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
@@ -100,6 +101,35 @@ def _by_block(g: Emitter, rows: Value, matrices: Value, experts: Value, transpos
     return g.op("GatherND", typed(products, rows.dtype, None), blocks.places, shape=(dims(experts)[0], width))
 
 
+class ExpertProduct(NamedTuple):
+    """In the body of either loop: the choice of an expert's matrix, and the product with it."""
+
+    gather: ir.Node
+    gemm: ir.Node
+
+    @property
+    def transposed(self) -> bool:
+        return not self.gemm.attributes.get_int("transB", 0)
+
+
+def expert_products(stack: Value) -> list[ExpertProduct]:
+    gathers = (node for node in stack.consumers() if node.op_type == "Gather" and node.graph is not stack.graph)
+    pairs = (ExpertProduct(node, user) for node in gathers for user in node.outputs[0].consumers())
+    return [each for each in pairs if each.gemm.op_type == "Gemm"]
+
+
+def _stored_as_stack(graph: Graph, matrices: Value) -> Value:
+    """A weight [E * A, B] that is only ever viewed as [E, A, B] is stored in that shape."""
+    reshape = made_by(matrices, "Reshape")
+    flat = reshape.inputs[0] if reshape else matrices
+    if not (reshape and is_weight(flat) and len(flat.uses()) == 1 and dims(flat)[1:] == dims(matrices)[2:]):
+        return matrices
+    flat.name = f"{flat.name}.flat"
+    stack = add_weight(graph.g, weight_of(flat), flat.dtype or FLOAT, dims(matrices))
+    graph.replace(matrices, stack)
+    return stack
+
+
 class _Product(NamedTuple):
     """matrices[experts] @ rows, or rows @ matrices[experts] if `transposed`"""
 
@@ -131,7 +161,7 @@ def _rewrite(graph: Graph, product: _Product) -> None:
     rows, experts = g.flatten(product.rows, 1), g.cast(product.experts, INT64)
     # OpenVINO corrupts its memory in a loop whose shapes change from turn to turn, and tract has no Loop.
     multiply = _by_block if graph.target.is_standard else _by_expert
-    grouped = multiply(g, rows, product.matrices, experts, product.transposed)
+    grouped = multiply(g, rows, _stored_as_stack(graph, product.matrices), experts, product.transposed)
     graph.replace(product.result, g.reshape(grouped, dims(product.result)))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -36,6 +36,7 @@ class _Candidate:
     transposed: bool
     rows: Tensor
     use: Use
+    expert: tuple[int, int] | None = None
 
 
 class _Index:
@@ -71,7 +72,8 @@ class _Index:
             fit = _fitting_start(codes, start, candidate.rows[offset:][: matrix.rows - start])
             if len(fit.drift) and likeness(fit, matrix.bits) != "unlike":
                 self._taken.add((place, matrix.use))
-                return Placement(matrix, start, len(fit.drift), candidate.name, candidate.transposed, offset), fit
+                where = (candidate.name, candidate.transposed, offset, candidate.expert)
+                return Placement(matrix, start, len(fit.drift), *where), fit
         return None
 
 
@@ -87,17 +89,29 @@ def _fitting_start(codes: Codes, start: int, weights: Tensor) -> Fit:
     return Fit(*map(torch.cat, zip(*fits, strict=True)))
 
 
-def _candidates(model: torch.nn.Module) -> Iterator[_Candidate]:
+def _expert_counts(name: str, parameter: Tensor, widths: Set[int]) -> list[int]:
+    """Into how many matrices [inputs, outputs] a parameter may part. A flat stack does not show that."""
+    if parameter.ndim == 3:
+        return [len(parameter)] if parameter.shape[1] in widths else []
+    is_flat_stack = parameter.ndim == 2 and "expert" in name and not name.endswith("weight")
+    return [len(parameter) // width for width in sorted(widths) if is_flat_stack and len(parameter) % width == 0]
+
+
+def _candidates(model: torch.nn.Module, widths: Set[int]) -> Iterator[_Candidate]:
+    """`widths` are those of the graph's products."""
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2 and parameter.numel():
             use = use_by(model.get_submodule(name.rpartition(".")[0]))
             yield _Candidate(name, False, as_rows(parameter, False), use)
             if parameter.ndim == 2 and use == "product":
                 yield _Candidate(name, True, as_rows(parameter, True), use)
+            for count in _expert_counts(name, parameter, widths):
+                for expert in ((index, count) for index in range(count)):
+                    yield _Candidate(name, True, as_rows(parameter, True, expert), use, expert)
 
 
 def match(model: torch.nn.Module, matrices: Sequence[StoredMatrix]) -> Matches:
-    candidates, matches = list(_candidates(model)), Matches()
+    candidates, matches = list(_candidates(model, {each.width for each in matrices if each.width})), Matches()
     widths = sorted({each.rows.shape[1] for each in candidates})
     indexes = {
         width: _Index([each for each in candidates if each.rows.shape[1] == width])

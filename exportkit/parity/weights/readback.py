@@ -38,11 +38,14 @@ class Placement:
     count: int
     parameter: str
     transposed: bool
-    offset: int = 0  # in the parameter
+    offset: int = 0  # in the parameter, or in the expert's matrix
+    expert: tuple[int, int] | None = None  # as in `Rows`
 
 
-def as_rows(parameter: Tensor, transposed: bool) -> Tensor:
-    """A view as [outputs, inputs]."""
+def as_rows(parameter: Tensor, transposed: bool, expert: tuple[int, int] | None = None) -> Tensor:
+    """A view as [outputs, inputs]. An expert's matrix is one of as many equal runs of the parameter's rows."""
+    if expert:
+        parameter = parameter.detach().flatten(0, -2).tensor_split(expert[1])[expert[0]]
     return parameter.detach().T if transposed else parameter.detach().flatten(0, -2)
 
 
@@ -74,11 +77,11 @@ def as_listed(
                 raise InputError(
                     f"The graph holds {part.parameter}, which this model lacks. Pass the one that was exported."
                 )
-            count, width = as_rows(parameters[part.parameter], part.transposed).shape
+            count, width = as_rows(parameters[part.parameter], part.transposed, part.expert).shape
             stored = matrix.rows if matrix.use == "lookup" else part.count
             if count != stored or not matrix.takes_width(width):
                 raise InputError(f"The graph's {part.parameter} has another shape. Pass the model that was exported.")
-            placements.append(Placement(matrix, start, count, part.parameter, part.transposed))
+            placements.append(Placement(matrix, start, count, part.parameter, part.transposed, expert=part.expert))
             start += count
     return placements
 
@@ -93,8 +96,8 @@ def misfits(model: torch.nn.Module, placements: Sequence[Placement]) -> list[str
     """The parameters whose stored rows are no rounding of theirs."""
     names = []
     for each, codes in _with_codes(placements):
-        weights = as_rows(model.get_parameter(each.parameter), each.transposed)[each.offset :][: each.count]
-        if likeness(codes.fit(each.start, weights), codes.bits) != "rounded":
+        weights = as_rows(model.get_parameter(each.parameter), each.transposed, each.expert)[each.offset :]
+        if likeness(codes.fit(each.start, weights[: each.count]), codes.bits) != "rounded":
             names.append(each.parameter)
     return list(dict.fromkeys(names))
 
@@ -118,6 +121,6 @@ def install(model: torch.nn.Module, placements: Sequence[Placement]) -> None:
             copies[use] = original.detach().clone(memory_format=torch.contiguous_format)
             for module, attribute in holders:
                 setattr(module, attribute, torch.nn.Parameter(copies[use], requires_grad=False))
-        target = as_rows(copies[use], each.transposed)[each.offset :]
+        target = as_rows(copies[use], each.transposed, each.expert)[each.offset :]
         for rows in runs(each.count, target.shape[1]):
             target[rows] = codes.values(slice(each.start + rows.start, each.start + rows.stop), target.shape[1])

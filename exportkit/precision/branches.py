@@ -1,0 +1,68 @@
+"""Give each expert a product of its own, at the end of a tree of `If` nodes in the experts' loop.
+
+MatMulNBits has its fast kernels only for constant weights, which it repacks as the graph is loaded. Codes that are
+gathered out of a stack are dequantized whole at every call, which takes about ten times as long for one token.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from exportkit.lowering.emitter import BOOL, FLOAT, Emitter, Value, dims, operands
+from exportkit.lowering.graph import Graph
+from exportkit.lowering.passes.experts import ExpertProduct
+
+Multiply = Callable[[Emitter, Value, int], Value]  # rows by the matrix of the expert with this number
+
+_BRANCH = "experts_branch"
+
+
+def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -> None:
+    (stack, chosen), rows = operands(product.gather), operands(product.gemm)[0]
+
+    def among(g: Emitter, experts: range) -> Value:
+        if len(experts) == 1:
+            return multiply(g, rows, experts[0])
+        half = len(experts) // 2
+        is_early = g.math("Less", chosen, experts[half], result=BOOL)
+        return g.op("If", is_early, dtype=FLOAT, then_branch=branch(experts[:half]), else_branch=branch(experts[half:]))
+
+    def branch(experts: range) -> ir.Graph:
+        body = Emitter(ir.Graph([], [], nodes=[], name=graph.g.name(_BRANCH)), outer=graph.g)
+        body.graph.outputs.append(among(body, experts))
+        return body.graph
+
+    scope = product.gemm.graph
+    assert isinstance(scope, ir.Graph)
+    g = Emitter(scope, outer=graph.g)
+    chosen = g.remainder(chosen, dims(stack)[0])  # an index may count from the end
+    graph.replace(product.gemm.outputs[0], among(g, range(dims(stack)[0])))
+    scope.remove([product.gemm, product.gather], safe=True)
+    scope.sort()
+
+
+def _scopes(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _scopes(attribute.g)
+
+
+def move_constants_into_branches(file: Path) -> None:
+    """onnxruntime repacks no constant that is declared further out than the next graph. The data file is unchanged."""
+    model = onnx.load(str(file), load_external_data=False)
+    outermost, moved = {tensor.name: tensor for tensor in model.graph.initializer}, set()
+    for scope in _scopes(model.graph):
+        if scope.name.startswith(_BRANCH):
+            own = sorted({name for node in scope.node for name in node.input if name in outermost})
+            scope.initializer.extend(outermost[name] for name in own)
+            moved.update(own)
+    if moved:
+        del model.graph.initializer[:]
+        model.graph.initializer.extend(tensor for name, tensor in outermost.items() if name not in moved)
+        file.write_bytes(model.SerializeToString())
