@@ -81,7 +81,7 @@ def test_a_wrong_choice_of_expert_fails(mixture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "share", "bits"), [("int4", 0.3, {4, 8}), ("int8", 0.5, {8})])
+@pytest.mark.parametrize(("quantize", "share", "bits"), [("int4", 0.3, {4, 8}), ("int8", 0.28, {8})])
 def test_a_budget_raises_single_experts(quantize, share, bits, mixture, tmp_path):
     plain = exportkit.export(mixture[0], tmp_path / "plain", quantize=quantize)
     budget = plain.report.quality.kl * share
@@ -156,14 +156,14 @@ def test_an_expert_with_few_tokens_or_none_beats_plain_rounding(tmp_path):
     table *= torch.logspace(0, -1.5, table.shape[1])
     table @= torch.linalg.qr(torch.randn(table.shape[1], table.shape[1], generator=torch.manual_seed(0))).Q
     layer.self_attn.o_proj.weight.data.zero_()
-    layer.mlp.gate.weight.data[8:] *= torch.linspace(0.8, 0.4, 8)[:, None]
+    layer.mlp.gate.weight.data[8:] *= 0.4
     layer.mlp.gate.weight.data[15] = 0
-    skeleton, counts = Skeleton(model), {}
+    skeleton, counts = open_source(model).skeleton(), {}
     experts = experts_of(skeleton.weights["model.layers.0.mlp.experts.gate_up_proj"], 16)
     batch = Batch.of(torch.arange(256).view(4, 64))
     Streaming(skeleton, on_input=lambda matrix, x: counts.update({matrix.weight: len(x)})).run(batch)
     (calibration := Calibration(skeleton, tmp_path)).run(batch, set(experts), set(experts))
-    rare = [each for each in experts if counts.get(each, 0) < 16]
+    rare = [each for each in experts if counts.get(each, 0) < 12]
     assert {each in counts for each in rare} == {True, False}
     inputs, width = layer.post_attention_layernorm(table[256:]).detach(), table.shape[1]
     for expert in rare:
