@@ -81,15 +81,18 @@ def test_a_wrong_choice_of_expert_fails(mixture, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "share", "bits"), [("int4", 0.3, {4, 8}), ("int8", 0.28, {8})])
-def test_a_budget_raises_single_experts(quantize, share, bits, mixture, tmp_path):
-    plain = exportkit.export(mixture[0], tmp_path / "plain", quantize=quantize)
-    budget = plain.report.quality.kl * share
-    result = exportkit.export(mixture[0], tmp_path / "raised", quantize=quantize, max_kl=budget)
+@pytest.mark.parametrize("quantize", ["int4", "int8"])
+def test_a_budget_raises_the_one_expert_that_needs_it(quantize, tmp_path):
+    model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=4)
+    experts = model.model.layers[0].mlp.experts
+    experts.down_proj.data[2, :, ::32] *= 1000  # the same function, but each block now holds an outlier
+    experts.gate_up_proj.data[2].chunk(2)[1][::32] /= 1000
+    plain = exportkit.export(model, tmp_path / "plain", quantize=quantize)
+    budget = plain.report.quality.kl * 0.2
+    result = exportkit.export(model, tmp_path / "raised", quantize=quantize, max_kl=budget)
     assert result.report.quality.kl <= budget
     before, after = bits_of_experts(plain.path), bits_of_experts(result.path)
-    assert any(after.get(name, 32) > each for name, each in before.items())
-    assert set(after.values()) & bits
+    assert set(before) - set(after) == {f"{DOWN}.2"}
 
 
 @pytest.mark.slow
@@ -154,7 +157,7 @@ def test_an_expert_with_few_tokens_or_none_beats_plain_rounding(tmp_path):
     model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=16, vocab_size=512)
     table, layer = model.model.embed_tokens.weight.data, model.model.layers[0]
     table *= torch.logspace(0, -1.5, table.shape[1])
-    table @= torch.linalg.qr(torch.randn(table.shape[1], table.shape[1], generator=torch.manual_seed(0))).Q
+    table.copy_(table @ torch.linalg.qr(torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).Q)
     layer.self_attn.o_proj.weight.data.zero_()
     layer.mlp.gate.weight.data[8:] *= 0.4
     layer.mlp.gate.weight.data[15] = 0
