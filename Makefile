@@ -113,6 +113,21 @@ $(RUNTIMES): .cache/%/.installed: constraints.txt | setup
 	$(PIP) --no-deps --target $(@D) $(PACKAGES_$*)
 	touch $@
 
+# The libraries that write quantized checkpoints. Only AutoGPTQ's Python files are used, so one wheel serves everywhere.
+.cache/quantizers/.installed: constraints.txt | setup
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) autoawq bitsandbytes compressed-tensors gptqmodel certifi charset-normalizer \
+		defuser device-smi logbar loguru ninja pypcre requests threadpoolctl tokenicer torchao urllib3
+	$(PIP) --no-deps --target $(@D)/auto-gptq --platform manylinux2014_x86_64 --python-version 3.11 auto-gptq
+	touch $@
+
+# Later versions of compressed-tensors no longer write a g_idx.
+.cache/compressed-tensors-%/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) compressed-tensors==$* frozendict
+	touch $@
+
+interop: .cache/quantizers/.installed .cache/compressed-tensors-0.12.2/.installed
+
 # lm-eval with the libraries that it needs, among which is no torch.
 .cache/lm_eval/.installed: constraints.txt | setup
 	rm -rf $(@D)
