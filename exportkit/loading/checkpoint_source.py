@@ -35,6 +35,7 @@ from exportkit.loading.quantized import (
     refuse_quantized_weights,
 )
 from exportkit.loading.schemes import dequantized
+from exportkit.loading.schemes.settings import named_weights
 from exportkit.loading.sentence import is_sentence_model, read_sentence
 from exportkit.loading.task import (
     CLASSIFICATION,
@@ -72,7 +73,7 @@ class CheckpointSource(Source):
         self.task = task or self._own_task()
         builder = self._builder()
         self._refuse_other_task()
-        files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None))
+        files = checkpoint.weight_files(getattr(self.config, "transformers_weights", None) or named_weights(checkpoint))
         self._headers = stored_tensors(files)
         self._stored = self._headers if all(map(can_be_mapped, files)) else None
         outline, on_labels = self._outline(builder), []

@@ -7,8 +7,8 @@ import torch
 from quantized_checkpoints import BNB_LEVELS, save_tensors
 
 from exportkit.loading.checkpoint import Checkpoint
-from exportkit.loading.schemes import dequantized
 from exportkit.loading.files import stored_tensors
+from exportkit.loading.schemes import dequantized
 
 
 def noise(dtype, *shape):
@@ -73,7 +73,10 @@ FILES = {
     ),
     "fp8": (
         {"quant_method": "fp8", "weight_block_size": [4, 32]},
-        {"weight": (noise(torch.uint8, 32, 64) & 0x8F | 0x40).view(torch.float8_e4m3fn), "weight_scale_inv": steps(8, 2)},
+        {
+            "weight": (noise(torch.uint8, 32, 64) & 0x8F | 0x40).view(torch.float8_e4m3fn),
+            "weight_scale_inv": steps(8, 2),
+        },
     ),
     "mxfp4": (
         {"quant_method": "mxfp4"},

@@ -12,11 +12,11 @@ import dataclasses
 import torch
 
 from exportkit.loading.schemes import tables
-from exportkit.loading.schemes.gptq_family import FORMATS, GptqFamily
+from exportkit.loading.schemes.gptq_family import GptqFamily
 from exportkit.loading.schemes.matrices import Integers
-from exportkit.loading.schemes.settings import Settings
+from exportkit.loading.schemes.settings import FORMATS, Settings
 from exportkit.loading.schemes.tensors import FLOATS, Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 _OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
@@ -71,7 +71,7 @@ def _gemm(path: str, size: int | None, tensors: Tensors) -> Integers:
     scales = tables.transposed(tables.stored(tensors.take(f"{path}.scales", FLOATS, (blocks, 8 * words))))
     zeros = _interleaved(tensors.take(f"{path}.qzeros", ["I32"], (blocks, words)))
     shape = (8 * words, inputs)
-    return Integers(shape, "F32", f"{path}.weight", _interleaved(codes), scales, block, zeros, scheme=Awq.name, bits=4)
+    return Integers(shape, FP32, f"{path}.weight", _interleaved(codes), scales, block, zeros, scheme=Awq.name, bits=4)
 
 
 def _gemv(path: str, size: int | None, tensors: Tensors) -> Integers:
@@ -86,4 +86,4 @@ def _gemv(path: str, size: int | None, tensors: Tensors) -> Integers:
         raise tensors.damaged(f"{scales.key} is not for groups of {block}")
     zeros = tables.unpacked(tables.stored(tensors.take(f"{path}.qzeros", ["I32"], (outputs, words))), 4)
     codes, key = tables.unpacked(tables.stored(stored), 4), f"{path}.weight"
-    return Integers((outputs, inputs), "F32", key, codes, tables.stored(scales), block, zeros, scheme=Awq.name, bits=4)
+    return Integers((outputs, inputs), FP32, key, codes, tables.stored(scales), block, zeros, scheme=Awq.name, bits=4)

@@ -20,7 +20,7 @@ from exportkit.loading.schemes.matrices import Scaled
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 _FP4 = (0, 0.0625, 8, 12, 4, 6, 2, 3)
 LEVELS: dict[Levels, tuple[float, ...]] = {
@@ -97,7 +97,7 @@ def _matrix(key: str, levels: Levels, tensors: Tensors) -> Leveled:
     places = _places(stored, inputs)
     block = math.gcd(state["blocksize"], inputs)  # bitsandbytes' own blocks run on from one row into the next
     numbers, scales = tables.looked_up(places, LEVELS[levels]), _scales(key, state, block, tensors)
-    return Leveled((outputs, inputs), "F32", key, numbers, scales, block, levels=levels, places=places)
+    return Leveled((outputs, inputs), FP32, key, numbers, scales, block, levels=levels, places=places)
 
 
 def _places(stored: StoredTensor, inputs: int) -> tables.Table:
@@ -121,7 +121,8 @@ def _scales(key: str, state: dict[str, Any], block: int, tensors: Tensors) -> ta
     def read(rows: slice, blocks: slice) -> torch.Tensor:
         starts = torch.arange(rows.start, rows.stop)[:, None] * inputs + torch.arange(blocks.start, blocks.stop) * block
         places = starts // size
-        values = absmax.part(())[places]
+        first = int(places[0, 0])
+        values = absmax.part((slice(first, int(places[-1, -1]) + 1),))[places - first]
         if not is_nested:
             return values
         values = levels.part(())[values.long()] * outer.part(())[places // state["nested_blocksize"]]

@@ -16,7 +16,7 @@ from exportkit.loading.schemes.matrices import Integers, Scaled
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import FLOATS, FP8, Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 _READ = ("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config")
 _HARMLESS = ("quantization_status", "global_compression_ratio", "version", "run_compressed", "dequantize")
@@ -81,7 +81,7 @@ def _floats(key: str, weights: Weights, tensors: Tensors) -> Scaled:
         divisor = tensors.take(f"{key}_global_scale", FLOATS, (1,), ()).load()
         scales = tables.mapped(scales, lambda each: each / divisor)
     _drop_idle_zeros(key, tensors)
-    return Scaled(shape, "F32", key, numbers, scales, width)
+    return Scaled(shape, FP32, key, numbers, scales, width)
 
 
 def _unsigned(signed: tables.Table, key: str, bits: int, tensors: Tensors) -> tables.Table:
@@ -127,6 +127,6 @@ def _integers(key: str, weights: Weights, tensors: Tensors) -> Scaled:
     height, width = _block(shape, weights)
     scales = tables.shared(tensors.take(f"{key}_scale", FLOATS, *_grids(shape, weights)), height)
     zeros = _zeros(key, shape, weights, tensors)
-    matrix = Integers(shape, "F32", key, codes, scales, width, zeros, scheme=CompressedTensors.name, bits=weights.bits)
+    matrix = Integers(shape, FP32, key, codes, scales, width, zeros, scheme=CompressedTensors.name, bits=weights.bits)
     groups = _groups(key, shape[1], weights, tensors)
     return regrouped(matrix, groups, tensors) if groups else matrix

@@ -11,7 +11,7 @@ from exportkit.loading.schemes.matrices import Layer, Scaled, Stack
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import FLOATS, FP8, Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 _READ = ("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "kv_cache_scheme")
 _HARMLESS = ("dequantize", "ignored_layers", "modules_to_convert", "modules_to_not_convert")
@@ -59,4 +59,4 @@ class Fp8(Scheme):
 
 
 def _matrix(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> Scaled:
-    return Scaled(codes.shape, "F32", codes.key, tables.stored(codes), tables.shared(scales, block[0]), block[1])
+    return Scaled(codes.shape, FP32, codes.key, tables.stored(codes), tables.shared(scales, block[0]), block[1])

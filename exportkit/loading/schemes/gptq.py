@@ -9,12 +9,12 @@ from __future__ import annotations
 import torch
 
 from exportkit.loading.schemes import tables
-from exportkit.loading.schemes.gptq_family import FORMATS, GptqFamily
+from exportkit.loading.schemes.gptq_family import GptqFamily
 from exportkit.loading.schemes.integers import INDICES, regrouped
 from exportkit.loading.schemes.matrices import Integers
-from exportkit.loading.schemes.settings import Settings
+from exportkit.loading.schemes.settings import FORMATS, Settings
 from exportkit.loading.schemes.tensors import FLOATS, Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 
 class Gptq(GptqFamily):
@@ -48,7 +48,7 @@ class Gptq(GptqFamily):
         zeros = tensors.take(f"{path}.qzeros", ["I32"], (blocks, tables.count(outputs * bits, 32)))
         matrix = Integers(
             (outputs, inputs),
-            "F32",
+            FP32,
             f"{path}.weight",
             tables.unpacked(tables.transposed(tables.stored(words)), bits),
             tables.transposed(tables.stored(scales)),

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from exportkit.loading.schemes.scheme import Scheme
-from exportkit.loading.schemes.settings import Settings
+from exportkit.loading.schemes.settings import FORMATS, Settings
 
-FORMATS = ("format", "checkpoint_format")
 _READ = (*FORMATS, "bits", "group_size", "desc_act", "sym", "pack_dtype", "dynamic", "activation")
 # How the codes were chosen, and which kernel to run them with.
 _HARMLESS = (

@@ -10,7 +10,7 @@ import torch
 
 from exportkit.loading.codes import Codes, Coding
 from exportkit.loading.schemes.tables import Table, count
-from exportkit.loading.stored import Index, StoredTensor
+from exportkit.loading.stored import FP32, Index, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Transposed(Computed):
 
     @classmethod
     def of(cls, matrix: StoredTensor) -> Transposed:
-        return cls(matrix.shape[::-1], "F32", matrix.key, matrix)
+        return cls(matrix.shape[::-1], FP32, matrix.key, matrix)
 
     def values(self, *spans: slice) -> torch.Tensor:
         return self.matrix.part(spans[::-1]).T
@@ -44,14 +44,14 @@ class Transposed(Computed):
 class Stack(Computed):
     """A matrix for each expert."""
 
-    matrices: tuple[StoredTensor, ...]
+    experts: tuple[StoredTensor, ...]
 
     @classmethod
     def of(cls, matrices: Sequence[StoredTensor]) -> Stack:
-        return cls((len(matrices), *matrices[0].shape), "F32", matrices[0].key, tuple(matrices))
+        return cls((len(matrices), *matrices[0].shape), FP32, matrices[0].key, tuple(matrices))
 
     def values(self, *spans: slice) -> torch.Tensor:
-        return torch.stack([matrix.part(spans[1:]) for matrix in self.matrices[spans[0]]])
+        return torch.stack([matrix.part(spans[1:]) for matrix in self.experts[spans[0]]])
 
 
 @dataclass(frozen=True)

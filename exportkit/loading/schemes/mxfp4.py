@@ -13,7 +13,7 @@ from exportkit.loading.schemes.matrices import Layer, Scaled, Stack, Transposed
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import Tensors
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import FP32, StoredTensor
 
 _BLOCK, _BYTES = 32, 16
 
@@ -40,4 +40,4 @@ def _expert(key: str, blocks: StoredTensor, scales: StoredTensor) -> Scaled:
         return blocks.part((rows, needed)).flatten(1)[:, place]
 
     shape = (blocks.shape[0], blocks.shape[1] * _BLOCK)
-    return Scaled(shape, "F32", key, tables.fp4(data), tables.shared(scales, 1), _BLOCK)
+    return Scaled(shape, FP32, key, tables.fp4(data), tables.shared(scales, 1), _BLOCK)

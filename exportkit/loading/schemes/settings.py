@@ -11,9 +11,11 @@ from typing import Any
 from exportkit.errors import InputError
 from exportkit.loading.checkpoint import CONFIG, Checkpoint
 from exportkit.loading.quantized import WAY_OUT, method_of, settings_within
-from exportkit.system.files import read_json
+from exportkit.system.files import read_json, require_inside
 
-_BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # as AutoGPTQ and AutoAWQ first saved them
+_AUTOGPTQ = "quantize_config.json"
+_BESIDE = {_AUTOGPTQ: "gptq", "quant_config.json": "awq"}  # as AutoGPTQ and AutoAWQ first saved them
+FORMATS = ("format", "checkpoint_format")  # two names for one setting
 
 
 @dataclass(frozen=True)
@@ -100,4 +102,21 @@ def settings_in_config(checkpoint: Checkpoint) -> Settings | None:
     if any(each != found[0] for each in found):
         raise settings.refusal("other settings in a sub-config")
     beside = next((each.values for each in _files_beside(checkpoint) if each.method == settings.method), {})
-    return Settings(checkpoint.name, settings.method, {**beside, **found[0]})
+    for name in FORMATS:
+        if len({str(each[name]).lower() for each in (beside, found[0]) if each.get(name)}) > 1:
+            raise settings.refusal(f"a {name} on which {CONFIG} and the file beside it differ")
+    values = {**beside, **found[0]}
+    if beside.get("dynamic") and beside["dynamic"] == values["dynamic"]:
+        values["dynamic"] = beside["dynamic"]  # the order of its patterns counts, and config.json has them sorted
+    return Settings(checkpoint.name, settings.method, values)
+
+
+def named_weights(checkpoint: Checkpoint) -> str | None:
+    """AutoGPTQ names its weight file after its settings."""
+    if not (checkpoint.folder / _AUTOGPTQ).is_file() or checkpoint.is_whole_model():
+        return None
+    values = read_json(checkpoint.folder / _AUTOGPTQ)
+    stem = values.get("model_file_base_name") or f"gptq_model-{values.get('bits')}bit-{values.get('group_size')}g"
+    require_inside(str(stem), checkpoint.folder / _AUTOGPTQ)
+    path = checkpoint.first_of([f"{stem}.safetensors", f"{stem}.bin"])
+    return path.relative_to(checkpoint.folder).as_posix() if path else None

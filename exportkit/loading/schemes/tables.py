@@ -26,7 +26,7 @@ def covering(span: slice, block: int) -> tuple[slice, slice]:
 
 def split(words: torch.Tensor, bits: int) -> torch.Tensor:
     """The fields in each row, as uint8, from the lowest bit on. A field may lie across two bytes or words."""
-    data = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    data = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     width = bits // math.gcd(bits, 8)
     runs = torch.nn.functional.pad(data, (0, -data.shape[1] % width)).unflatten(1, (-1, width))
     fields = []
