@@ -122,6 +122,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+def is_view_of_parameter(tensor: torch.Tensor) -> bool:
+    """Or a parameter itself."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Grows with each in-place write to the tensor or to a view of it."""
     return tensor._version

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from exportkit.compat.torch import Args, Function, Kwargs, tree_map_only, without_torch_function
 from exportkit.loading.computed import is_in_place
-from exportkit.loading.lazy import LazyWeight
+from exportkit.loading.lazy import LazyWeight, loaded
 from exportkit.loading.live import eager_copy
 from exportkit.loading.placeholders import HANDING_ON
 from exportkit.loading.stored import FP32, Index, StoredTensor
@@ -46,7 +46,7 @@ class _TrueValues(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         source = self._placeholders.source_of(args[0]) if args else None
         if name == "__set__":
-            return func(args[0], *tree_map_only(LazyWeight, lambda lazy: lazy.source.load(), args[1:]))
+            return func(args[0], *tree_map_only(LazyWeight, loaded, args[1:]))
         if source and name in HANDING_ON:
             result = func(*args, **kwargs)
             if not isinstance(result, Tensor) or self._placeholders.source_of(result):
@@ -55,8 +55,7 @@ class _TrueValues(TorchFunctionMode):
             self.written[args[0].data_ptr()] = source.load()
         args, kwargs = tree_map_only(Tensor, self._true, (args, kwargs))
         result = func(*args, **kwargs)
-        is_copy = name == "clone" and isinstance(result, LazyWeight)  # which is made to be written to
-        return result.source.load() if is_copy else result
+        return loaded(result) if name == "clone" else result  # a copy is made to be written to
 
 
 @contextmanager

@@ -85,6 +85,33 @@ class _Permuted(StoredTensor):
         return []
 
 
+def _flat_range(slices: Sequence[slice], shape: Sequence[int]) -> tuple[int, int]:
+    """From the first element of a part, to just after its last."""
+    first = last = 0
+    for each, size in zip(slices, shape, strict=True):
+        first, last = first * size + each.start, last * size + each.stop - 1
+    return first, last + 1
+
+
+def _covering(start: int, stop: int, shape: Sequence[int]) -> list[slice]:
+    """The smallest part that is one run of elements, and holds these."""
+    slices: list[slice] = []
+    for axis, size in enumerate(shape):
+        step, is_narrow = math.prod(shape[axis + 1 :]), all(each.stop == each.start + 1 for each in slices)
+        slices.append(slice(start // step % size, (stop - 1) // step % size + 1) if is_narrow else slice(0, size))
+    return slices
+
+
+def _by_runs(whole: StoredTensor, wanted: list[slice], shape: Sequence[int], own: Sequence[int], last: Index) -> Tensor:
+    """A part of `whole`, with its `own` leading axes seen in another shape. `last` is for an axis that both have."""
+    outer = _covering(*_flat_range(wanted, shape), shape)
+    start, stop = _flat_range(outer, shape)
+    inner = _covering(start, stop, own)
+    run = whole.part((*inner, *last)).flatten(0, len(own) - 1)[start - _flat_range(inner, own)[0] :][: stop - start]
+    within = (slice(each.start - box.start, each.stop - box.start) for each, box in zip(wanted, outer, strict=True))
+    return run.unflatten(0, [each.stop - each.start for each in outer])[tuple(within)]
+
+
 @dataclass(frozen=True, eq=False)
 class _Reshaped(StoredTensor):
     whole: StoredTensor
@@ -100,11 +127,9 @@ class _Reshaped(StoredTensor):
             long = (each for each, size in zip(slices, self.shape, strict=True) if size != 1)
             inner = tuple(slice(0, 1) if size == 1 else next(long) for size in self.whole.shape)
             return self.whole.part(inner).reshape([each.stop - each.start for each in slices])
-        own_row, their_row = math.prod(self.shape[1:]), math.prod(self.whole.shape[1:])
-        start, stop = slices[0].start * own_row, slices[0].stop * own_row
-        first = start // their_row
-        flat = self.whole.part((slice(first, -(-stop // their_row)),)).flatten()[start - first * their_row :]
-        return flat[: stop - start].view(-1, *self.shape[1:])[(slice(None), *slices[1:])]
+        if self.shape[-1] != self.whole.shape[-1]:
+            return _by_runs(self.whole, slices, self.shape, self.whole.shape, ())
+        return _by_runs(self.whole, slices[:-1], self.shape[:-1], self.whole.shape[:-1], (slices[-1],))
 
     def matrices(self) -> list[tuple[StoredTensor, ...]]:
         return self.whole.matrices() if self.shape[-2:] == self.whole.shape[-2:] else []

@@ -15,6 +15,7 @@ from collections.abc import Collection
 
 import torch
 
+from exportkit import progress
 from exportkit.contract.manifest import Fingerprint
 from exportkit.loading.stored import row_chunks
 from exportkit.loading.weights import Skeleton, Weight
@@ -43,6 +44,7 @@ def _fingerprint(weight: Weight) -> Fingerprint:
             values = part.nan_to_num(0, 0, 0).double()
             projections += (lefts * (values @ right)).sum(0)
             squares += float(torch.linalg.vector_norm(values)) ** 2
+        progress.advance(chunk.numel())
     norm, *rounded = (float(f"{each:.10g}") for each in (math.sqrt(squares), *projections.tolist()))
     return Fingerprint(shape, norm, tuple(rounded))
 
@@ -65,9 +67,9 @@ def read_in_part(skeleton: Skeleton) -> set[Weight]:
 
 
 def _fingerprints(saved: dict[str, Weight], wanted: Collection[Weight]) -> dict[str, Fingerprint]:
-    taken = {
-        weight: _fingerprint(weight) for weight in dict.fromkeys(saved.values()) if weight in wanted or weight.size == 1
-    }
+    weights = [weight for weight in dict.fromkeys(saved.values()) if weight in wanted or weight.size == 1]
+    with progress.long_step("Taking the weights' fingerprints", sum(weight.size for weight in weights)):
+        taken = {weight: _fingerprint(weight) for weight in weights}
     return {name: taken[weight] for name, weight in saved.items() if weight in taken}
 
 

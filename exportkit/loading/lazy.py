@@ -63,9 +63,14 @@ class LazyWeight(Wrapper):
             raise WeightWritten(f"{func} writes to a weight")
         result = _OPERATORS[func](*args, **kwargs) if func in _OPERATORS else None
         if result is None:
-            args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy.source.load(), (args, kwargs))
+            args, kwargs = tree_map_only(LazyWeight, loaded, (args, kwargs))
             return func(*args, **kwargs)
         return result
+
+
+def loaded(tensor: Tensor) -> Tensor:
+    """With its values in memory, for several uses."""
+    return tensor.source.load() if isinstance(tensor, LazyWeight) else tensor
 
 
 def _same(source: StoredTensor) -> StoredTensor:
@@ -129,7 +134,7 @@ def _products(matrix: StoredTensor, inputs: list[Tensor]) -> Sequence[Tensor]:
     tokens = torch.cat(inputs)
     result = tokens.new_empty(len(tokens), matrix.shape[0])
     for rows in row_chunks(matrix.shape, _AT_ONCE):
-        result[:, rows] = tokens @ matrix.read((rows,)).T
+        result[:, rows] = tokens @ matrix.part((rows,)).float().T
     return [each.clone() for each in result.split([len(each) for each in inputs])]
 
 

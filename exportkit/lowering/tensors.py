@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx_ir as ir
 
+from exportkit import progress
 from exportkit.loading.weights import Matrix, Weight
 from exportkit.lowering.emitter import Emitter, Value
 
@@ -31,7 +32,7 @@ class StreamedTensor(ir.LazyTensor):
 
     def tofile(self, file: BinaryIO) -> None:
         for chunk in self.chunks():
-            file.write(np.ascontiguousarray(chunk, self.dtype.numpy()).data)
+            progress.advance(file.write(np.ascontiguousarray(chunk, self.dtype.numpy()).data))
 
 
 def add_weight(g: Emitter, weight: Weight, dtype: ir.DataType, shape: Iterable[int] | None = None) -> Value:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 
 from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, Manifest, QuantizedMatrix
@@ -25,6 +26,7 @@ from exportkit.parity.compare import TOLERANCE, Tolerance, difference
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.heads.quality import measure_head
 from exportkit.parity.heads.turns import HeadCheck, eager_answer
+from exportkit.parity.large.eager import LockstepEager
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.recorder import Recorder
 from exportkit.parity.scenarios import SKIPPED, Scenario, scenarios_for, selected
@@ -39,6 +41,8 @@ from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner
 from exportkit.runtime.whole import open_whole
+from exportkit.system.resources import is_large
+from exportkit.system.spill import spilling
 from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import Probe, probe
 from exportkit.tasks.samples import Row
@@ -106,6 +110,7 @@ class Checker:
     ) -> None:
         self.source, self.path, self.options = source, path, options
         self.settings = for_checking(source.parameter_count, providers)
+        self._streams = is_large(source.parameter_count)
         self._fallbacks: dict[str, list[str]] = {}
         _require_place_for(options.prompts, source)
         self._prompts = _encoded(source, path, options.prompts)
@@ -121,17 +126,23 @@ class Checker:
         self._probe = self._probe or self._probe_of(self.source.skeleton().model)
         return self._probe
 
-    def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
-        model = model or self.source.eager()
+    def _model(self, *, merged: bool = False) -> transformers.PreTrainedModel:
+        if self._streams:
+            _ = self._probed  # on the skeleton, which reads no weights
+            return self.source.lazy(merged=merged)
+        model = self.source.merged() if merged else self.source.eager()
         self._probe = self._probe or self._probe_of(model)
-        return EagerRunner(model, self._probe, self._with_hidden)
+        return model
+
+    def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
+        kind = LockstepEager if self._streams else EagerRunner
+        return kind(model or self._model(), self._probed, self._with_hidden)
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
-        model = self.source.merged()
-        self._probe = self._probe or self._probe_of(model)
+        model = self._model(merged=True)
         if self._manifest:
-            _require_same_shape(self._manifest.spec, self._probe.spec, self.source.name)
+            _require_same_shape(self._manifest.spec, self._probed.spec, self.source.name)
         tie.round_like_graph(model)
         return self.open_eager(model)
 
@@ -206,6 +217,7 @@ class Checker:
         report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
         reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
         subject = replace(subject, open=partial(self._placed, subject.open))
+        subject = replace(subject, around=spilling) if self._streams else subject
         report.scenarios = run_scenarios(reference, subject, self.scenarios)
         self._add_whole(report, reference, is_rounded=bool(tie and tie.contents.matrices))
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
@@ -245,8 +257,8 @@ class Checker:
             return []
         spec, logits = self._probed.spec, []
         ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
-        for model in (self.source.merged, self.source.eager):
-            eager = self.open_eager(model())
+        for merged in (True, False):
+            eager = self.open_eager(self._model(merged=merged))
             if isinstance(self.source, HeadSource):
                 logits.append(next(iter(eager_answer(eager, {INPUT_IDS: ids}).values())))
             else:
@@ -261,11 +273,12 @@ class Checker:
             (text, ids, ANSWER) for number, (text, ids) in enumerate(self._prompts, 1) if f"prompt-{number}" in ran
         ]
         if texts:
-            progress.step("Comparing predictions on the prompts")
+            message = "Comparing predictions on the prompts"
             if self._manifest and self._manifest.spec.read_only:
+                progress.step(message)
                 report.prompts = self._whole_quality(self._manifest).of_answers(texts)
             else:
-                report.prompts = measure(self.open_eager, deployed, texts)
+                report.prompts = measure(self.open_eager, deployed, texts, message)
             if (encoder := self._manifest and self._manifest.spec.encoder) and encoder.feeds == "prompt":
                 report.notes.append(
                     f"The prompts ran as text alone, so they show nothing of the {encoder.modality} encoder."
@@ -280,8 +293,9 @@ class Checker:
     def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
         from exportkit.tasks.texts import held_out
 
-        progress.step("Measuring the quality")
+        message = "Measuring the quality"
         if self._manifest and self._manifest.options.has_parts:
+            progress.step(message)
             report.quality = self._whole_quality(self._manifest).of_held_out()
             return
         if self._manifest:
@@ -291,7 +305,7 @@ class Checker:
             label, ids = held_out(_tokenizer(self.source, self.path), self._probed.spec, stepwise=False)
             # other tools end their rotation tables there
             ids = ids[:, : getattr(self.source.config.get_text_config(), "max_position_embeddings", None)]
-        (report.quality,) = measure(self.open_eager, deployed, [(label, ids, 0)])
+        (report.quality,) = measure(self.open_eager, deployed, [(label, ids, 0)], message)
 
     def of_export(self, manifest: Manifest, *, fresh: bool, recorder: Recorder | None = None) -> Report:
         """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
@@ -361,7 +375,7 @@ class Checker:
 
     def _lookup(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """The model's own, for a graph that takes embeddings and comes without one."""
-        return torch.no_grad()(self.source.eager().get_input_embeddings().__call__)
+        return torch.no_grad()(self._model().get_input_embeddings().__call__)
 
     def _of_program(self) -> Report:
         from exportkit.parity.foreign.program import BareProgram

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import transformers
 
+from exportkit import progress
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.spec import ROPE_SWITCH
 from exportkit.contract.state import role_of
@@ -18,6 +20,7 @@ from exportkit.loading.live import eager_copy
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 from exportkit.tasks.probe import Probe, call, decoder_layers
 
+Result = TypeVar("Result")
 _LAST_BITS = 2**-21  # the rounding of a sum of some hundred fp32 products
 
 
@@ -35,6 +38,13 @@ class EagerRunner:
         """Dynamic RoPE remembers on the module the longest sequence that it has seen."""
         if ROPE_SWITCH in self.probed.spec.thresholds or self.probed.has_tables:
             self.model = eager_copy(self._pristine)
+
+    def play(
+        self, message: str, tasks: Sequence[Callable[[EagerRunner], Result]], passes: Sequence[int]
+    ) -> list[Result]:
+        """Run tasks that do not depend on each other. Each is expected to take about its number of forward `passes`."""
+        with progress.long_step(message, sum(passes)):
+            return [task(self) for task in tasks]
 
     def close(self) -> None:
         """Give the model's memory back now, even if reference cycles hold it."""
@@ -96,6 +106,7 @@ class EagerRunner:
 
         def keep(_: object, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
             activations.append(output[0] if isinstance(output, tuple | list) else output)
+            progress.advance(1 / len(self._layers))
 
         mask = self.probed.model_mask(feed.mask, feed.tokens.shape[1])
         inputs = {"input_ids": feed.tokens, "attention_mask": mask, "position_ids": feed.positions}

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from exportkit import progress
 from exportkit.contract.report import Quality
 from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.eager import EagerRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
 
 ANSWER = 16  # greedy tokens after a prompt
+_AT_ONCE = 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:
 
 def agreement(text: str, ours: Tensor, theirs: Tensor, answer_from: int | None = None) -> Quality:
     """Of eager's log probabilities and a graph's. From `answer_from` on, they are over eager's greedy answer."""
-    kl = torch.where(ours.exp() > 0, ours.exp() * (ours - theirs), 0).sum(-1).mean()
+    pairs = zip(ours.split(_AT_ONCE), theirs.split(_AT_ONCE), strict=True)
+    kl = torch.cat([torch.where(p.exp() > 0, p.exp() * (p - q), 0).sum(-1) for p, q in pairs]).mean()
     agrees = ours.argmax(-1) == theirs.argmax(-1)
     changed = [] if answer_from is None else (~agrees[answer_from:]).nonzero()[:, 0].tolist()
     return Quality(text, len(ours), max(float(kl), 0.0), float(agrees.float().mean()), next(iter(changed), None))
@@ -66,11 +70,17 @@ def score(runner: Runner, expected: Expected) -> Quality:
 
 
 def measure(
-    open_eager: Callable[[], EagerRunner], open_graph: Callable[[], Runner], texts: list[tuple[str, Tensor, int]]
+    open_eager: Callable[[], EagerRunner],
+    open_graph: Callable[[], Runner],
+    texts: list[tuple[str, Tensor, int]],
+    message: str,
 ) -> list[Quality]:
     """`texts` are each a label, token ids, and how many greedy tokens to add."""
     eager = open_eager()
-    expected = [expect(eager, *text) for text in texts]
+    tasks = [partial(expect, text=text, ids=ids, answer=answer) for text, ids, answer in texts]
+    expected = eager.play(f"{message}: the eager model", tasks, [max(answer, 1) for _, _, answer in texts])
     eager.close()
     graph = open_graph()
-    return [score(graph, each) for each in expected]
+    calls = (each.ids.shape[1] - (0 if graph.last_only else each.prompt - 1) for each in expected)
+    with progress.long_step(f"{message}: the graph", sum(calls)):
+        return [score(graph, each) for each in expected]

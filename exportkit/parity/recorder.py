@@ -10,11 +10,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from exportkit import progress
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.recording import (
     Bounds,
@@ -26,15 +28,17 @@ from exportkit.contract.recording import (
     RecordedState,
     RecordedStep,
 )
+from exportkit.contract.report import ScenarioResult
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encoder_component
 from exportkit.errors import ExportError
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
 from exportkit.parity.recorded_calls import further_input, recorded_calls, short
 from exportkit.parity.scenarios import Scenario, Step
-from exportkit.runtime.replay import replay
+from exportkit.runtime.replay import Graphs, replay
 from exportkit.runtime.runner import Output, Tensor
 from exportkit.runtime.session import SessionSettings
 from exportkit.runtime.verify import open_steps
+from exportkit.system.lockstep import in_lockstep
 from exportkit.tasks.part import Encoder
 
 _SCENARIOS = (
@@ -88,6 +92,16 @@ def _with_room(recorded: Sequence[_Replayed], errors: Mapping[str, float]) -> li
     return [replace(each, tolerance=float(f"{_ROOM * max(errors[each.name], usual):.2g}")) for each in kept]
 
 
+def _replayed(graphs: Graphs, graph: RecordedGraph, together: bool) -> list[ScenarioResult]:
+    """A graph that runs a stretch at a time is opened anew for each step, and scenarios can share that."""
+    if not together:
+        return replay(graphs, graph, _MOST_ROUNDING)
+    parts = [replace(graph, scenarios=[each], encoder=None) for each in graph.scenarios]
+    parts.append(replace(graph, scenarios=[]))
+    results = in_lockstep([partial(replay, graphs, part, _MOST_ROUNDING) for part in parts])
+    return [result for each in results for result in each]
+
+
 class Recorder:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -129,7 +143,8 @@ class Recorder:
     def finished(self, folder: Path, settings: SessionSettings, notes: list[str]) -> RecordedGraph | None:
         """Replay the steps on the CPU, to find their bounds. `notes` learns of those that are left out."""
         manifest, options, graph = self._manifest, self._manifest.options, self._graph()
-        results = replay(open_steps(folder, manifest, settings)[0], graph, _MOST_ROUNDING)
+        with progress.long_step("Recording steps for `verify`", _MOST_STEPS):
+            results = _replayed(open_steps(folder, manifest, settings)[0], graph, together=not settings.repack)
         for result in results:
             if result.status == "failed" and (result.reason or not options.quantize):
                 raise ExportError(

@@ -18,7 +18,7 @@ from exportkit.parity.tiling import PERIOD, tiled
 from exportkit.runtime.runner import Feed, Memory, Output, Runner
 from exportkit.tasks.probe import is_models_own
 
-_PERTURBED_RUNS = 2
+PERTURBED_RUNS = 2
 _RUNS_FOR_A_TIE, _SAME_JUMP = 10, 0.05
 NOT_FINITE = "eager's own output holds a NaN or an infinity"
 
@@ -166,7 +166,7 @@ def tiled_disagreement(eager: EagerRunner, scenario: Scenario, reference: Refere
 
 
 def own_rounding(
-    eager: EagerRunner, scenario: Scenario, reference: Reference, seeds: Sequence[int] = range(_PERTURBED_RUNS)
+    eager: EagerRunner, scenario: Scenario, reference: Reference, seeds: Sequence[int] = range(PERTURBED_RUNS)
 ) -> dict[str, float]:
     """By tensor: how far rounding alone moves eager on these tokens. Some inputs amplify it a hundredfold."""
     by_step: list[dict[str, Difference]] = []
@@ -188,6 +188,6 @@ def same_jump(
 
     A near tie, in a top-k or where the model rounds its activations, tips in only some runs, and always as far.
     """
-    seeds = range(_PERTURBED_RUNS, _PERTURBED_RUNS + _RUNS_FOR_A_TIE) if math.isfinite(error) else ()
+    seeds = range(PERTURBED_RUNS, PERTURBED_RUNS + _RUNS_FOR_A_TIE) if math.isfinite(error) else ()
     runs = (own_rounding(eager, scenario, reference, [seed]) for seed in seeds)
     return next((run for run in runs if math.isclose(run.get(tensor, 0.0), error, rel_tol=_SAME_JUMP)), {})

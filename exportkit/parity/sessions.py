@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING
 from exportkit.contract.report import CPU
 from exportkit.runtime.providers import Provider
 from exportkit.runtime.session import SessionSettings
+from exportkit.system.resources import is_large
 
 if TYPE_CHECKING:
     import onnx
 
-_SMALL_MODEL = 2e8  # parameters
-
 
 def for_checking(parameters: int, providers: Sequence[Provider] = (CPU,)) -> SessionSettings:
-    """A check takes few steps, and its memory must stay near one copy of a large model."""
-    return SessionSettings(providers, repack=parameters < _SMALL_MODEL, spin=False)
+    """A check takes few steps, and holds no more of a large model than it must."""
+    settings = SessionSettings(providers, spin=False)
+    if not (settings.is_cpu and is_large(parameters)):
+        return settings
+    from exportkit.parity.large.session import MappedSettings
+
+    return MappedSettings(providers, repack=False, spin=False)
 
 
 def _sums(node: onnx.NodeProto) -> list[str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from exportkit import progress
 from exportkit.cache.walk import with_history
@@ -16,7 +17,16 @@ from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.fixed_mask import take_with_fixed_mask, takes_fixed_mask
-from exportkit.parity.reference import Reference, own_rounding, play, record, same_jump, take, tiled_disagreement
+from exportkit.parity.reference import (
+    PERTURBED_RUNS,
+    Reference,
+    own_rounding,
+    play,
+    record,
+    same_jump,
+    take,
+    tiled_disagreement,
+)
 from exportkit.parity.scenarios import Scenario
 from exportkit.parity.shipped import is_refused, play_as_loaded
 from exportkit.parity.verdict import Compared, Evidence, judged
@@ -42,6 +52,7 @@ class Subject:
     open_inside: Callable[[], Runner] | None = None  # a runner that also returns its activations
     manifest: Manifest | None = None  # of a folder that `load` would run
     on_passed: Callable[[Scenario, Sequence[Output]], None] | None = None  # is given eager's outputs
+    around: Callable[[], AbstractContextManager[None]] = nullcontext  # its turn
 
 
 @dataclass
@@ -55,7 +66,7 @@ class _Case:
     refused: str = ""  # why the graph raises on a step by design, once it was seen to
 
     @property
-    def _swaps(self) -> list[int]:
+    def swaps(self) -> list[int]:
         """The steps before which the sides swap caches: each append, and the last. None if they start from one."""
         steps = () if self.scenario.tiled else self.scenario.steps
         return [
@@ -65,6 +76,12 @@ class _Case:
     @property
     def is_far_off(self) -> bool:
         return self.evidence.error > self.tolerance.limit
+
+    @property
+    def further_passes(self) -> int:
+        """That eager's second turn is likely to take."""
+        reruns = PERTURBED_RUNS if self.evidence.error > self.tolerance.quiet else 0
+        return len(self.graph_caches) + reruns * len(self.scenario.steps)
 
     @contextmanager
     def _attempting(self, label: str) -> Iterator[None]:
@@ -79,6 +96,7 @@ class _Case:
         by_row = len(feed.mask) > 1 and by_tensor[LOGITS].error > self.tolerance.quiet
         rows = wrong_rows(output, expected, feed, runner.last_only, self.tolerance.quiet) if by_row else []
         self.evidence.steps.append(Compared(label, by_tensor, rows))
+        progress.advance(0 if isinstance(runner, EagerRunner) else 1)  # which counts its own passes
 
     def _play(self, runner: Runner, manifest: Manifest | None = None) -> Iterator[Output]:
         past = self.reference.past(self.scenario, self.spec)
@@ -99,14 +117,14 @@ class _Case:
                 self._note(index, step.name, output := next(outputs), graph)
             if self.evidence.raised:
                 return
-            if index + 1 in self._swaps:
+            if index + 1 in self.swaps:
                 self.graph_caches[index + 1] = Memory({key: each.clone() for key, each in output.memory.state.items()})
         if manifest and self.scenario.chunk and self.evidence.error <= self.tolerance.limit:
             first = self.scenario.steps[0]
             with self._attempting(label := f"{first.name}, in one plain call"):
                 self._note(0, label, take(graph, first, None), graph)
         self._swap(
-            graph, {index: self.reference.outputs[index - 1].memory for index in self._swaps}, "the graph on eager's"
+            graph, {index: self.reference.outputs[index - 1].memory for index in self.swaps}, "the graph on eager's"
         )
         if isinstance(graph, OnnxRunner) and graph.packs_rows and not self.scenario.tiled:
             self._with_fixed_masks(graph)
@@ -197,31 +215,37 @@ def _stopping(scenario: Scenario) -> Iterator[None]:
 def _played(
     open_eager: Callable[[], EagerRunner], subject: Subject, make_scenarios: ScenarioMaker, draw: int
 ) -> list[_Case]:
-    progress.step("Running the eager model")
-    eager = open_eager()
-    spec = eager.probed.spec
-    cases = []
-    for scenario in make_scenarios(spec, draw):
+    def first_turn(scenario: Scenario, eager: EagerRunner) -> _Case:
         with _stopping(scenario):
-            cases.append(_Case(scenario, record(eager, scenario), spec, subject.tolerance))
+            return _Case(scenario, record(eager, scenario), eager.probed.spec, subject.tolerance)
+
+    def second_turn(case: _Case, eager: EagerRunner) -> None:
+        with _stopping(case.scenario):
+            case.eager_turn(eager, may_be_a_tie=are_few)
+
+    eager = open_eager()
+    scenarios = make_scenarios(eager.probed.spec, draw)
+    tasks = [partial(first_turn, scenario) for scenario in scenarios]
+    cases = eager.play("Running the eager model", tasks, [len(scenario.steps) + 1 for scenario in scenarios])
     live = [case for case in cases if not (case.reference.why_not_run or case.reference.fault)]
     eager.close()
 
-    progress.step("Running the graph")
     graph = subject.open()
-    with torch_threads(None if isinstance(graph, FlatRunner) else 1):  # torch's idle threads would spin beside it
+    with (
+        progress.long_step("Running the graph", sum(len(case.scenario.steps) + len(case.swaps) for case in live)),
+        torch_threads(None if isinstance(graph, FlatRunner) else 1),  # torch's idle threads would spin beside it
+        subject.around(),
+    ):
         for case in live:
             with _stopping(case.scenario):
                 case.graph_turn(graph, subject.manifest)
     del graph
 
     if any(case.graph_caches or case.evidence.error > subject.tolerance.quiet for case in live):
-        progress.step("Running the eager model on the graph's caches")
         eager = open_eager()
         are_few = sum(case.is_far_off for case in live) <= _MOST_TIES
-        for case in live:
-            with _stopping(case.scenario):
-                case.eager_turn(eager, may_be_a_tie=are_few)
+        again = [partial(second_turn, case) for case in live]
+        eager.play("Running the eager model on the graph's caches", again, [case.further_passes for case in live])
         eager.close()
     return cases
 

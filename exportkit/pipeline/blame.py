@@ -20,6 +20,7 @@ from exportkit.pipeline.build import build
 from exportkit.pipeline.products import Job
 from exportkit.pipeline.stages import AnyStage, run_stages, stages_for
 from exportkit.runtime.runner import Runner
+from exportkit.system.resources import fits_comfortably, require_disk
 
 
 def _job(source: Source, options: GraphOptions, scratch: Path) -> Job:
@@ -29,6 +30,7 @@ def _job(source: Source, options: GraphOptions, scratch: Path) -> Job:
 
 def _open_stage(stage: AnyStage, source: Source, options: GraphOptions, scratch: Path) -> Runner:
     job = _job(source, stage.alone(options), scratch)
+    require_disk(scratch, 4 * source.parameter_count if job.options.format == "onnx" else 0)
     return run_stages(job, until=stage).runner(job)
 
 
@@ -37,9 +39,13 @@ def _blame_stages(failures: list[ScenarioResult], checker: Checker, options: Gra
     unexplained = {failure.name: failure for failure in failures if not failure.reason.startswith(NOT_FINITE)}
     if options.task != TEXT_GENERATION:  # its stages can't run alone, and its divergence names the component instead
         return
+    untried = ""
     for stage in earlier:
         if not unexplained:
             return
+        if stage.alone(options).format == "pt2" and not fits_comfortably(4 * checker.source.parameter_count):
+            untried = ", or an earlier stage"  # which runs only on a model that is held whole
+            continue
         progress.step(f"Trying an earlier stage: {stage.name}")
         subject = Subject(partial(_open_stage, stage, checker.source, options, scratch), TOLERANCE["fp32"])
         try:
@@ -48,9 +54,10 @@ def _blame_stages(failures: list[ScenarioResult], checker: Checker, options: Gra
             return  # this stage can't be rebuilt here, so nothing is known of the later ones
         for result in results:
             if result.status == "failed":
-                unexplained.pop(result.name).stage = stage.name
+                unexplained.pop(result.name).stage = stage.name + untried
+        untried = ""
     for failure in unexplained.values():
-        failure.stage = last.name
+        failure.stage = last.name + untried
 
 
 def _new_export_passes(failures: list[ScenarioResult], checker: Checker, job: Job) -> bool:

@@ -80,7 +80,6 @@ def check_and_record(
         reports.append(report := check_new_export(source, folder, each, recorder))
         label(report, each.options)
         require_passed(report, each.options.generates)
-        progress.step("Recording steps for `verify`")
         if graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes):
             recorded.append(graph)
         name = f"parity_{variant}.json" if number else PARITY

@@ -44,6 +44,7 @@ from exportkit.runtime.held import HeldState
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.packed import require_entries
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
+from exportkit.system.spill import spilled
 
 _HEADROOM = 256  # tokens
 
@@ -185,7 +186,7 @@ class ExportedCache(cache_utils.Cache):
         state = self.state or empty_state(self._spec.slots, batch)
         growing = self._spec.growing
         sizes = [math.prod(slot.layout.sized(batch, capacity)) * np.dtype(slot.dtype).itemsize for slot in growing]
-        block = torch.from_numpy(np.zeros(sum(sizes), np.uint8))
+        block = spilled(torch.from_numpy(np.zeros(sum(sizes), np.uint8)))
         for slot, part in zip(growing, block.split(sizes), strict=True):
             buffer = part.view(state[slot.key].dtype).view(slot.layout.sized(batch, capacity))
             slot.layout.filled(buffer, self._contents.length).copy_(state[slot.key])

@@ -36,7 +36,7 @@ class Declared:
         return cls(info.name, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), shape)
 
 
-def read_graph(path: Path) -> onnx.ModelProto:
+def read_graph(path: Path, *edits: GraphEdit) -> onnx.ModelProto:
     """A graph without its external weights."""
     import onnx
 
@@ -48,6 +48,8 @@ def read_graph(path: Path) -> onnx.ModelProto:
         for entry in tensor.external_data:
             if entry.key == "location":
                 require_inside(entry.value, path)
+    for edit in edits:
+        edit(model)
     return model
 
 

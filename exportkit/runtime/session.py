@@ -40,6 +40,26 @@ class SessionSettings:
     def is_cpu(self) -> bool:
         return set(self.names) == {CPU}
 
+    def options(self, folder: Path | None = None) -> onnxruntime.SessionOptions:
+        """`folder` holds the data files of a graph that is given as bytes."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.threads or 0
+        options.log_severity_level = 4  # errors reach the caller as exceptions
+        if not self.repack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if not self.spin:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self.is_cpu:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        return options
+
+    def start(self, path: Path, edits: Sequence[GraphEdit]) -> onnxruntime.InferenceSession:
+        source = read_graph(path, *edits).SerializeToString() if edits else str(path)
+        options = self.options(path.parent if edits else None)
+        return onnxruntime.InferenceSession(source, options, list(self.providers), enable_fallback=False)
+
 
 def _is_older_than(minimum: str) -> bool:
     return Version(onnxruntime.__version__).release < Version(minimum).release
@@ -68,24 +88,10 @@ def require_onnxruntime_for(options: GraphOptions, check: bool) -> None:
 
 def open_session(path: Path, settings: SessionSettings, *edits: GraphEdit) -> onnxruntime.InferenceSession:
     """`edits` change the graph in memory only."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads or 0
-    options.log_severity_level = 4  # errors reach the caller as exceptions
-    if not settings.repack:
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    if not settings.spin:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not settings.is_cpu:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    source: str | bytes = str(path)
-    if edits:
-        model = read_graph(path)
-        for edit in edits:
-            edit(model)
-        source = model.SerializeToString()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     try:
-        session = onnxruntime.InferenceSession(source, options, list(settings.providers), enable_fallback=False)
+        session = settings.start(path, edits)
+    except InputError:
+        raise
     except Exception as error:
         if WEBGPU in settings.names and _BARRED in str(error):
             raise InputError(

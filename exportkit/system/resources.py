@@ -13,6 +13,8 @@ import psutil
 from exportkit.errors import InputError
 
 CHECK_PEAK = 1.3  # of the model's fp32 size
+STRETCH = 2**29  # bytes of quantized weights that the check of a large model has packed at a time
+_LARGE_MODEL = 2e8  # parameters
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -29,6 +31,16 @@ def available_memory() -> int:
     with suppress(OSError, ValueError):
         available = min(available, int(_CONTAINER_LIMIT.read_text(encoding="ascii")))
     return available
+
+
+def fits_comfortably(size: float) -> bool:
+    """Whether weights of this many bytes can be held, with room to spare."""
+    return 2 * size * CHECK_PEAK <= available_memory()
+
+
+def is_large(parameters: int) -> bool:
+    """Whether its check leaves the weights in their files. That is slower than holding them."""
+    return parameters >= _LARGE_MODEL or not fits_comfortably(4 * parameters)
 
 
 def require_memory_for_check(parameters: int) -> None:

@@ -39,6 +39,7 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
 _WRAPPERS = (
     "exportkit.patching.",
     StandInWeights.__module__,
+    "exportkit.system.spill",
     "exportkit.tasks.prompted",
     "exportkit.tasks.encoder_decoder",
 )

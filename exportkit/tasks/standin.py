@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from exportkit.compat.torch import Args, Function, Kwargs
+from exportkit.compat.torch import Args, Function, Kwargs, is_view_of_parameter
 
 Tensor = torch.Tensor
 
@@ -41,3 +41,22 @@ class StandInWeights(TorchFunctionMode):
         if func in _LOOKUPS:
             return output + ((given[..., None] + 1) * (columns + 1)).sin()
         return output + given[..., columns % given.shape[-1]] * columns.square().cos()
+
+
+class SharedZeros(TorchFunctionMode):
+    """The patched experts pick a matrix for each token out of a stack. Zeros are picked without making copies."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if func is Tensor.__getitem__ and args[0].ndim == 3 and args[0].is_floating_point():
+            stack, places = args
+            is_list = isinstance(places, Tensor) and places.ndim == 1 and places.dtype == torch.int64 and len(places)
+            if is_list and _are_blank(stack, places):
+                return stack[int(places[0])].expand(len(places), -1, -1)
+        return func(*args, **kwargs or {})
+
+
+def _are_blank(stack: Tensor, places: Tensor) -> bool:
+    """Only a parameter's, or those of a view of one: a step may write to what it picks of its activations."""
+    return is_view_of_parameter(stack) and not any(stack[place].any() for place in places.unique().tolist())

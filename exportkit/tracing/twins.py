@@ -23,6 +23,7 @@ from exportkit.compat.transformers import COUNTERS, returned_cache
 from exportkit.loading.tables import forgetting, own_modules
 from exportkit.patching.engine import patched
 from exportkit.tasks.probe import Probe, call, decoder_layers
+from exportkit.tasks.standin import SharedZeros
 from exportkit.tracing import markers
 from exportkit.tracing.recording import Recorder, Recording, first_tensor
 from exportkit.tracing.watched import Watched
@@ -60,7 +61,7 @@ def _recorded(
             return call(model, given, input_ids=ids, attention_mask=seen, position_ids=positions, **extras)
 
     try:
-        with patched(), forgetting(own_modules(model)), torch.no_grad():
+        with patched(), forgetting(own_modules(model)), torch.no_grad(), SharedZeros():
             return recorder, recorder.run(step)
     finally:
         for module in model.modules():  # a size that the code has kept

@@ -27,7 +27,7 @@ HOMES = {
     "_get_trace_graph": ("torch.jit", ALWAYS),
     "_pytree _sympy": ("torch.utils", ALWAYS),
     "_config": ("torch.fx.experimental", ALWAYS),
-    "_make_wrapper_subclass _version": ("torch:Tensor", ALWAYS),
+    "_base _make_wrapper_subclass _version": ("torch:Tensor", ALWAYS),
     "_assert_scalar _unsafe_view": ("torch.ops:aten", ALWAYS),
     "_orig_mod": ("torch._dynamo.eval_frame:OptimizedModule", ALWAYS),
     "_SerializeNodeDef": ("torch.utils._pytree", ALWAYS),

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from exportkit.loading.lazy import loaded
 from exportkit.parity.weights.readback import Placement, as_rows, close_rows, likeness, use_by
 from exportkit.parity.weights.stored import Codes, Fit, StoredMatrix, Use, runs
 
@@ -45,7 +46,7 @@ class _Index:
     def __init__(self, candidates: list[_Candidate]) -> None:
         self._candidates = candidates
         self._starts = [0, *itertools.accumulate(len(each.rows) for each in candidates)]
-        self._heads = torch.cat([each.rows[:, :_COLUMNS] for each in candidates])
+        self._heads = torch.cat([loaded(each.rows[:, :_COLUMNS]) for each in candidates])
         self._squares = self._heads.square().sum(1)
         self._taken: set[tuple[int, Use]] = set()
 
@@ -81,7 +82,7 @@ def _fitting_start(codes: Codes, start: int, weights: Tensor) -> Fit:
     """The fit of the rows before the first that is another's."""
     fits = []
     for rows in runs(*weights.shape):
-        fit = codes.fit(start + rows.start, weights[rows])
+        fit = codes.fit(start + rows.start, loaded(weights[rows]))
         count = int(close_rows(fit).cumprod(0).sum())
         fits.append([each[:count] for each in fit])
         if count < len(fit.drift):

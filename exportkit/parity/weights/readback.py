@@ -1,4 +1,4 @@
-"""Put a graph's rounded weights into an eager model, so that any difference left between the two is one of logic.
+"""Confirm that a graph's rounded weights are the model's, before eager is given them.
 
 That makes the graph its own reference, unless each stored row is first confirmed to be a rounding of the row that it
 replaces. At 8 bits, every value must have its nearest code. Below that, quantizers such as GPTQ pass each column's
@@ -9,23 +9,25 @@ the weight on average, where the rows of another weight lie several steps away.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal
 
 import torch
 
+from exportkit import progress
 from exportkit.contract.manifest import QuantizedMatrix
 from exportkit.errors import InputError
-from exportkit.parity.weights.stored import Codes, Fit, StoredMatrix, Use, runs
+from exportkit.loading.lazy import loaded
+from exportkit.loading.stored import row_chunks
+from exportkit.parity.weights.stored import Fit, StoredMatrix, Use
 
 Tensor = torch.Tensor
 Likeness = Literal["rounded", "near", "unlike"]
 # In steps. Plain rounding gives 0.29, and rows of another weight about 5. GPTQ gives up to 0.55 over a matrix of
 # SmolLM2-135M or pythia-70m, and 1.4 in their worst row.
 _MOST_DRIFT, _MOST_IN_A_ROW = 1.0, 3.0
+_AT_ONCE = 2**21  # elements
 _MOST_ERROR = 0.6  # of the weight's norm. Steps so coarse that anything lies within one confirm nothing
 
 
@@ -86,41 +88,17 @@ def as_listed(
     return placements
 
 
-def _with_codes(placements: Sequence[Placement]) -> Iterator[tuple[Placement, Codes]]:
-    for matrix, group in groupby(placements, lambda each: each.matrix):
-        codes = matrix.load()
-        yield from ((each, codes) for each in group)
+def _fit(each: Placement, parameter: Tensor) -> Fit:
+    weights, fits = as_rows(parameter, each.transposed, each.expert)[each.offset :][: each.count], []
+    for rows in row_chunks(tuple(weights.shape), _AT_ONCE):
+        codes = each.matrix.load(slice(each.start + rows.start, each.start + rows.stop))
+        fits.append(codes.fit(0, loaded(weights[rows])))
+        progress.advance(rows.stop - rows.start)
+    return Fit(*map(torch.cat, zip(*fits, strict=True)))
 
 
 def misfits(model: torch.nn.Module, placements: Sequence[Placement]) -> list[str]:
     """The parameters whose stored rows are no rounding of theirs."""
-    names = []
-    for each, codes in _with_codes(placements):
-        weights = as_rows(model.get_parameter(each.parameter), each.transposed, each.expert)[each.offset :]
-        if likeness(codes.fit(each.start, weights[: each.count]), codes.bits) != "rounded":
-            names.append(each.parameter)
-    return list(dict.fromkeys(names))
-
-
-def install(model: torch.nn.Module, placements: Sequence[Placement]) -> None:
-    """Replace the parameters, without writing to tensors that the model may share with the caller's.
-
-    A graph may round a tied weight for its product and not for its lookup, and the two uses are then untied.
-    """
-    names = {name: id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    owners = defaultdict(list)
-    for name, key in names.items():
-        path, _, attribute = name.rpartition(".")
-        owners[key].append((model.get_submodule(path), attribute))
-    copies: dict[tuple[int, Use], Tensor] = {}
-    for each, codes in _with_codes(placements):
-        holders = owners[names[each.parameter]]
-        holders = [pair for pair in holders if use_by(pair[0]) == each.matrix.use] or holders
-        if (use := (names[each.parameter], each.matrix.use)) not in copies:
-            original = getattr(*holders[0])
-            copies[use] = original.detach().clone(memory_format=torch.contiguous_format)
-            for module, attribute in holders:
-                setattr(module, attribute, torch.nn.Parameter(copies[use], requires_grad=False))
-        target = as_rows(copies[use], each.transposed, each.expert)[each.offset :]
-        for rows in runs(each.count, target.shape[1]):
-            target[rows] = codes.values(slice(each.start + rows.start, each.start + rows.stop), target.shape[1])
+    with progress.long_step("Reading the stored weights back", sum(each.count for each in placements)):
+        fits = ((each, _fit(each, model.get_parameter(each.parameter))) for each in placements)
+        return list(dict.fromkeys(each.parameter for each, fit in fits if likeness(fit, each.matrix.bits) != "rounded"))

@@ -86,7 +86,8 @@ def runs(count: int, width: int) -> Iterator[slice]:
 
 
 def _in_blocks(values: Tensor, count: int, block: int) -> Tensor:
-    return functional.pad(values, (0, count * block - values.shape[1])).unflatten(1, (count, block))
+    missing = count * block - values.shape[1]
+    return (functional.pad(values, (0, missing)) if missing else values).unflatten(1, (count, block))
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
@@ -95,16 +96,15 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
     return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1).flatten(1)
 
 
-def _loaded(tensor: ir.TensorProtocol, rows: int) -> Tensor:
-    """A copy as [rows, -1]. Tensors of 4-bit types come unpacked and unsigned."""
+def _loaded(tensor: ir.TensorProtocol, count: int, rows: slice) -> Tensor:
+    """A copy of these of its `count` rows. Tensors of 4-bit types come unpacked and unsigned."""
+    array = np.array(tensor.numpy().reshape(count, -1)[rows])
     if tensor.dtype.bitwidth == 4:
         offset = _SIGNED_ZERO if tensor.dtype == ir.DataType.INT4 else 0
-        array = (tensor.numpy().astype(np.int8) + offset).astype(np.uint8)
-    else:
-        array = np.array(tensor.numpy())
+        array = (array.astype(np.int8) + offset).astype(np.uint8)
     if isinstance(tensor, ir.ExternalTensor):
         tensor.release()
-    return torch.from_numpy(array).reshape(rows, -1)
+    return torch.from_numpy(array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,17 +124,17 @@ class StoredMatrix:
     def takes_width(self, width: int) -> bool:
         return width == self.width if self.width else math.ceil(width / self.block) * self.rows == self.scales.size
 
-    def load(self) -> Codes:
+    def load(self, rows: slice = slice(None)) -> Codes:
         packed_bits = self.bits if self.codes.dtype == ir.DataType.UINT8 else 8
-        scales = _loaded(self.scales, self.rows)
+        scales = _loaded(self.scales, self.rows, rows)
         if self.zeros is None:
             middle = 0 if self.codes.dtype == ir.DataType.UINT4 else 2 ** (self.bits - 1)
             zeros = torch.tensor(middle).expand(scales.shape)
         else:
-            zeros = _loaded(self.zeros, self.rows)
+            zeros = _loaded(self.zeros, self.rows, rows)
             if self.zeros.dtype == ir.DataType.UINT8:
                 zeros = _unpacked(zeros, self.bits)[:, : scales.shape[1]]
-        return Codes(_loaded(self.codes, self.rows), packed_bits, self.bits, self.block, scales, zeros)
+        return Codes(_loaded(self.codes, self.rows, rows), packed_bits, self.bits, self.block, scales, zeros)
 
 
 @dataclass

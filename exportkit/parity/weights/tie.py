@@ -12,7 +12,8 @@ from exportkit.contract.options import CheckOptions
 from exportkit.errors import some
 from exportkit.parity.weights.findings import Findings
 from exportkit.parity.weights.matching import match
-from exportkit.parity.weights.readback import Placement, as_listed, install, misfits
+from exportkit.parity.weights.readback import Placement, as_listed, misfits
+from exportkit.parity.weights.rounded import install
 from exportkit.parity.weights.stored import Contents
 
 _OWN_GATES = "set bounds of your own with --tolerance and --max-kl"

@@ -1,0 +1,108 @@
+"""Make the exact products of a quantized graph take their matrices a few rows at a time.
+
+With exact activations, MatMulNBits dequantizes its whole matrix at each call, into gigabytes for a large head. At
+8 bits, DequantizeLinear gives the same values in a fifth of the time. So the kernel keeps the first rows of each such
+matrix, which show that it reads the layout as the check does, and the standard operator takes the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from exportkit.parity.large.weights import PRODUCT, dtype_of, graphs_in, is_mappable, place_of, setting
+
+_AT_ONCE = 2**20  # elements
+_LEAST_ELEMENTS = 2**16
+_FIRST_ROWS = 8
+_MIDDLE = 128  # the zero point of 8 bits, where none is stored
+_PER_AXIS = 13  # the opset from which DequantizeLinear takes several scales
+
+
+class _Splitter:
+    """For one product. Its new initializers go into its own graph."""
+
+    def __init__(self, node: onnx.NodeProto, graph: onnx.GraphProto, stored: Sequence[onnx.TensorProto]) -> None:
+        self._node, self._graph, self._stored = node, graph, stored
+        self._height, self._width, self._block = (setting(node, name) for name in ("N", "K", "block_size"))
+
+    def _rows(self, tensor: onnx.TensorProto, rows: range, shape: Sequence[int] | None = None) -> str:
+        """These rows of the codes, the scales or the zeros, as a tensor that lies at their place in the file."""
+        place, row = place_of(tensor), math.prod(tensor.dims) // self._height
+        own = [len(rows), *tensor.dims[1:]] if tensor.dims[0] == self._height else [len(rows) * row]
+        name = f"{tensor.name} for {self._node.output[0]} from row {rows.start}"
+        part = self._graph.initializer.add(name=name, data_type=tensor.data_type, dims=shape or own)
+        size = row * dtype_of(tensor).itemsize
+        offset = int(place.get("offset", 0)) + rows.start * size
+        part.data_location = tensor.EXTERNAL
+        for key, value in (("location", place["location"]), ("offset", offset), ("length", len(rows) * size)):
+            part.external_data.add(key=key, value=str(value))
+        return name
+
+    def _constant(self, name: str, values: Sequence[int]) -> str:
+        self._graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        return name
+
+    def _by_kernel(self, rows: range, result: str) -> Iterator[onnx.NodeProto]:
+        part = onnx.NodeProto()
+        part.CopyFrom(self._node)
+        part.name = part.output[0] = result
+        part.input[1:] = [self._rows(tensor, rows) for tensor in self._stored]
+        next(attribute for attribute in part.attribute if attribute.name == "N").i = len(rows)
+        yield part
+
+    def _by_standard_operators(self, rows: range, result: str) -> Iterator[onnx.NodeProto]:
+        count = len(rows) * self._width // self._block
+        codes, scales, *zeros = self._stored
+        inputs = [self._rows(codes, rows, [count, self._block]), self._rows(scales, rows, [count])]
+        if zeros:
+            inputs.append(self._rows(zeros[0], rows, [count]))
+        else:
+            middle = numpy_helper.from_array(np.array([_MIDDLE], np.uint8))
+            size = self._constant(f"{result} count", [count])
+            yield helper.make_node("ConstantOfShape", [size], [f"{result} zeros"], value=middle)
+            inputs.append(f"{result} zeros")
+        yield helper.make_node("DequantizeLinear", inputs, [f"{result} blocks"], axis=0)
+        shape = self._constant(f"{result} shape", [len(rows), self._width])
+        yield helper.make_node("Reshape", [f"{result} blocks", shape], [f"{result} rows"])
+        yield helper.make_node(
+            "FusedMatMul", [self._node.input[0], f"{result} rows"], [result], domain=self._node.domain, transB=1
+        )
+
+    def nodes(self, opset: int) -> list[onnx.NodeProto]:
+        codes, scales, *zeros = self._stored
+        is_plain = (
+            opset >= _PER_AXIS
+            and setting(self._node, "bits") == 8
+            and self._width % self._block == 0
+            and scales.data_type == scales.FLOAT
+            and all(each.data_type == codes.UINT8 for each in zeros)
+        )
+        starts = range(_FIRST_ROWS if is_plain else 0, self._height, max(1, _AT_ONCE // self._width))
+        nodes, results = list[onnx.NodeProto](), list[str]()
+        for start, stop in itertools.pairwise(sorted({0, *starts, self._height})):
+            results.append(f"{self._node.output[0]} from row {start}")
+            multiply = self._by_standard_operators if is_plain and start else self._by_kernel
+            nodes += multiply(range(start, stop), results[-1])
+        return [*nodes, helper.make_node("Concat", results, self._node.output, axis=-1)]
+
+
+def split_products(model: onnx.ModelProto) -> None:
+    graphs = list(graphs_in(model.graph))
+    outermost = {tensor.name: tensor for tensor in model.graph.initializer}
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    for graph in reversed(graphs):  # a node is copied with its subgraphs, so those come first
+        own, nodes = {tensor.name: tensor for tensor in graph.initializer}, list[onnx.NodeProto]()
+        for node in graph.node:
+            is_large = node.op_type == PRODUCT and setting(node, "N") * setting(node, "K") >= _LEAST_ELEMENTS
+            tensors = [own.get(name) or outermost.get(name) for name in node.input[1:]] if is_large else []
+            stored = [tensor for tensor in tensors if tensor and is_mappable(tensor)]
+            nodes += _Splitter(node, graph, stored).nodes(opset) if 2 <= len(stored) == len(tensors) <= 3 else [node]
+        if len(nodes) > (count := len(graph.node)):
+            graph.node.extend(nodes)
+            del graph.node[:count]

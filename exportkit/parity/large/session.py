@@ -1,0 +1,51 @@
+"""How the check of a large model opens a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import onnx
+from onnxruntime import InferenceSession
+
+from exportkit.parity.large.products import split_products
+from exportkit.parity.large.stretches import StretchedSession, packed_bytes
+from exportkit.parity.large.weights import MappedWeights
+from exportkit.runtime.graph_file import GraphEdit, read_graph
+from exportkit.runtime.session import SessionSettings
+from exportkit.system.resources import STRETCH
+
+# These would compute a copy of each weight that is cast or transposed, and keep them all.
+_COPYING = ["ConstantFolding", "ConstantSharing"]
+
+
+@dataclass(frozen=True)
+class MappedSettings(SessionSettings):
+    """For the CPU. Only products that round their activations get a copy of their weights."""
+
+    def _session(self, weights: MappedWeights, folder: Path, repack: bool, model: onnx.ModelProto) -> InferenceSession:
+        options = replace(self, repack=repack).options(folder)
+        options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # each keeps the largest step's memory
+        lent = weights.lend(model, options)
+        session = InferenceSession(
+            model.SerializeToString(),
+            options,
+            list(self.providers),
+            enable_fallback=False,
+            disabled_optimizers=_COPYING,
+        )
+        session.lent_weights = lent
+        return session
+
+    def start(self, path: Path, edits: Sequence[GraphEdit]) -> InferenceSession:
+        model = read_graph(path, *edits)
+        opened = partial(self._session, MappedWeights(path), path.parent)
+        if not (size := packed_bytes(model.graph.node)):
+            split_products(model)
+            return opened(False, model)
+        if size <= STRETCH:
+            return opened(True, model)
+        return cast(InferenceSession, StretchedSession(model, opened(False, model), partial(opened, True), STRETCH))
