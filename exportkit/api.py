@@ -14,6 +14,7 @@ from exportkit.contract.manifest import MANIFEST, Manifest, Origin
 from exportkit.contract.options import (
     HEAD_TASKS,
     TEXT_GENERATION,
+    Cache,
     CheckOptions,
     Dtype,
     Format,
@@ -122,6 +123,8 @@ def export(
     logits: Logits = "all",
     inputs_embeds: bool = False,
     hidden_states: bool = False,
+    cache: Cache = "dynamic",
+    max_length: int | None = None,
     adapter: PathLike | None = None,
     tokenizer: PathLike | PreTrainedTokenizerBase | None = None,
     generation_config: PathLike | GenerationConfig | None = None,
@@ -135,9 +138,11 @@ def export(
 
     `task` defaults to the model's own, but a multimodal model gives its text decoder. `dtype` defaults to the target's
     own: fp32, or fp16 for CUDA. `tokenizer`, `generation_config` and `processor` are shipped in place of the model's.
+    `cache="window"` keeps only a sliding layer's window, and `cache="static"` has room for `max_length` tokens.
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
     common = GraphOptions(format, target, logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
+    common = replace(common, cache=cache, max_length=max_length)
     graphs = graphs_for(common if task is None else replace(common, task=task), dtype, quantize, max_kl, variant)
     require_flags(trust_remote_code=trust_remote_code, check=check, force=force)
     destination = as_path(output)

@@ -17,8 +17,10 @@ from exportkit.contract.state import (
     KEY,
     RECURRENT,
     VALUE,
+    Bounded,
     ReadOnly,
     Slot,
+    Static,
     groups_in,
     state_key,
 )
@@ -94,12 +96,27 @@ def read_cache(given: object, slots: tuple[Slot, ...]) -> Contents:
     return copied(Contents(state, length, floor), slots)
 
 
+def as_held(entries: torch.Tensor, slot: Slot, length: int) -> torch.Tensor:
+    """Just the entries that a slot has after `length` tokens, from any number of the newest ones."""
+    layout = slot.layout
+    if not isinstance(layout, Bounded) or not (axis := layout.sequence_axis):
+        return entries
+    if isinstance(layout, Static) and length > layout.capacity:
+        raise InputError(
+            f"The cache holds {length} tokens, and this export's static cache has room for {layout.capacity}. "
+            "Pass a shorter one, or export with a larger --max-length."
+        )
+    count = length - layout.dropped(length)
+    entries = with_history(entries, axis, count)
+    return entries.narrow(axis, entries.shape[axis] - count, count)
+
+
 def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
-    """The same contents in the slots' types, if they have the slots' shapes."""
+    """The same contents in the slots' types, if they have the shapes of a dynamic cache."""
     state, tensors = dict(contents.tensors), {}
     batch = max(map(len, state.values()), default=1)
     for slot in slots:
-        tensor, shape = state.pop(slot.key, None), slot.layout.sized(batch, contents.length)
+        tensor, shape = state.pop(slot.key, None), slot.unbounded.layout.sized(batch, contents.length)
         if isinstance(slot.layout, ReadOnly) and tensor is not None and tensor.ndim == len(shape):
             shape = tuple(size or own for size, own in zip(shape, tensor.shape, strict=True))
         if tensor is None or tensor.shape != shape:
@@ -108,7 +125,8 @@ def copied(contents: Contents, slots: tuple[Slot, ...]) -> Contents:
                 f"The cache's {slot.name} in layer {slot.layer} {problem}, and this model needs {list(shape)}. "
                 "Pass a cache that this same model filled."
             )
-        tensors[slot.key] = tensor.detach().to("cpu", getattr(torch, slot.dtype), copy=True)
+        tensor = as_held(tensor.detach(), slot, contents.length)
+        tensors[slot.key] = tensor.to("cpu", getattr(torch, slot.dtype), copy=True)
     if state:
         raise InputError(f"The cache holds {next(iter(state))}, which this model lacks. Pass one that it filled.")
     return replace(contents, tensors=tensors)

@@ -10,6 +10,7 @@ from exportkit.cli.shell import command
 from exportkit.contract.options import (
     HEAD_TASKS,
     TEXT_GENERATION,
+    Cache,
     Dtype,
     Format,
     Logits,
@@ -72,6 +73,11 @@ def export(
     logits: Annotated[Logits, Option(help="Logits for every token, or each row's last unmasked one.")] = "all",
     inputs_embeds: Annotated[bool, Option("--inputs-embeds", help="Take embeddings in place of token ids.")] = False,
     hidden_states: Annotated[bool, Option("--hidden-states", help="Add a last_hidden_state output.")] = False,
+    cache: Annotated[
+        Cache,
+        Option(help="A cache that grows, one whose sliding layers keep only their window, or one of a fixed size."),
+    ] = "dynamic",
+    max_length: Annotated[int | None, Option(metavar="N", help="The tokens that a static cache holds.")] = None,
     adapter: Adapter = None,
     tokenizer: Annotated[str | None, Option(metavar="PATH", help="Ship this tokenizer: a folder or a Hub id.")] = None,
     generation_config: Annotated[
@@ -104,6 +110,8 @@ def export(
                 logits=logits,
                 inputs_embeds=inputs_embeds,
                 hidden_states=hidden_states,
+                cache=cache,
+                max_length=max_length,
                 adapter=adapter,
                 tokenizer=tokenizer,
                 generation_config=generation_config,

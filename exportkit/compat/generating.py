@@ -84,6 +84,13 @@ class GeneratingModule(_Exported, torch.nn.Module, transformers.GenerationMixin)
     input_modalities = output_modalities = ("text",)
     _is_stateful, _supports_cache_class, hf_quantizer = False, True, None
 
+    def require_cropping(self) -> None:
+        """Raises if it is known beforehand that the model's cache can't take back a draft."""
+
+    def _get_candidate_generator(self, *args: object, **kwargs: object) -> object:
+        self.require_cropping()
+        return super()._get_candidate_generator(*args, **kwargs)
+
     def tie_weights(self) -> None:
         """Tools call this on any model. A graph's weights are tied as they were when it was exported."""
 

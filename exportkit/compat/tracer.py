@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -24,6 +25,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 assume = torch._check  # a fact about sizes, for the tracer
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+ASSERT_VALUE = torch.ops.aten._assert_async.msg
 RANGE_CONSTRAINTS = "torch.export._trace:_get_range_constraints"
 # The functions that choose how a result lies in memory, or between a view and a copy.
 ABOUT_STRIDES = (
@@ -83,7 +85,7 @@ def torchscript_nodes(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...])
 
 def assert_value(condition: torch.Tensor, message: str) -> None:
     """An assertion on data that a trace keeps."""
-    torch.ops.aten._assert_async.msg(condition, message)
+    ASSERT_VALUE(condition, message)
 
 
 def unscripted(function: object) -> object:
@@ -139,6 +141,13 @@ def keeping_module_stack() -> Iterator[None]:
     yield
     while len(stack) > depth:
         stack.popitem()
+
+
+@contextmanager
+def faking(traced: Any) -> Iterator[None]:
+    """Meanwhile, operators give only shapes and types, as in the trace that this value is from."""
+    with traced.fake_mode, enable_python_dispatcher():
+        yield
 
 
 def traced_node(tensor: torch.Tensor) -> torch.fx.Node:

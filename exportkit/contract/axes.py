@@ -8,3 +8,7 @@ ENCODED = "encoder_sequence_length"  # of what cross-attention reads
 PAST_ENCODED = f"past_{ENCODED}"  # the same, or 0
 
 CALL_SIZES = (BATCH, SEQUENCE, TOTAL)  # the past's length follows from these
+
+
+class Capacity(int):
+    """The size of an axis that has room for all the tokens of a static cache."""

@@ -14,6 +14,7 @@ from exportkit.contract.axes import CALL_SIZES
 Expression = int | float | str | list[Any]
 
 ASSERTION = "the_model_needs"  # how the name begins of each node that makes a graph raise
+ROOM_IN_CACHE = "room in its static cache"  # what a graph needs, and says so if a call would run past the end
 
 INFIX: dict[str, Callable[..., Any]] = {
     "+": operator.add,
@@ -41,6 +42,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": math.ceil,
     "trunc": math.trunc,
 }
+
+
+def needs_room(error: Exception) -> bool:
+    """Whether a graph raised this because its static cache is full. In ONNX, a node's name says so."""
+    return ROOM_IN_CACHE in str(error).replace("_", " ")
 
 
 def fold(expression: Expression, leaf: Callable[[Any], Any], operators: Mapping[str, Callable[..., Any]]) -> Any:

@@ -17,6 +17,7 @@ Format = Literal["onnx", "pt2"]
 Dtype = Literal["fp32", "fp16"]
 Quantize = Literal["int8", "int4"]
 Logits = Literal["all", "last"]
+Cache = Literal["dynamic", "window", "static"]
 Variant = Literal["fp32", "fp16", "q8", "q4", "q4f16"]  # transformers.js's names
 Task = Literal[
     "text-generation",
@@ -29,6 +30,8 @@ Task = Literal[
 TEXT_GENERATION: Task = "text-generation"
 HEAD_TASKS: tuple[Task, ...] = ("text-classification", "feature-extraction")
 Prompt = str | Mapping[str, Any]  # a text, or a chat as {"messages": [...]}, with "tools" if it has any
+
+_SHORTEST_CACHE = 8  # tokens. In fewer, the check has no room for a prompt and the steps after it
 
 
 class Precision(NamedTuple):
@@ -88,11 +91,13 @@ class GraphOptions:
     hidden_states: bool = False
     variant: Variant | None = None  # which then gives `dtype` and `quantize`
     task: Task = TEXT_GENERATION
+    cache: Cache = "dynamic"
+    max_length: int | None = None  # of a static cache
 
     def __post_init__(self) -> None:
         require_flags(inputs_embeds=self.inputs_embeds, hidden_states=self.hidden_states)
         choices = {"format": Format, "target": TargetName, "dtype": Dtype, "logits": Logits, "quantize": Quantize}
-        for name, kind in (choices | {"task": Task}).items():
+        for name, kind in (choices | {"task": Task, "cache": Cache}).items():
             value = getattr(self, name)
             if value not in get_args(kind) and (name, value) != ("quantize", None):
                 raise InputError(f"--{name} can't be {value!r}. Choose one of: {', '.join(get_args(kind))}.")
@@ -113,6 +118,34 @@ class GraphOptions:
                 refused |= {"--logits": self.logits != "all", "--inputs-embeds": self.inputs_embeds}
             for flag in filter(refused.get, refused):
                 raise InputError(f"{flag} does not apply to the task {self.task}. Drop it.")
+        self._check_cache()
+
+    def _check_cache(self) -> None:
+        flag, length = f"--cache {self.cache}", self.max_length
+        if length is None and self.cache == "static":
+            raise InputError(
+                f"{flag} needs --max-length N: the most tokens that it holds, prompt and padding included."
+            )
+        if length is not None and self.cache != "static":
+            raise InputError("--max-length is the size of a static cache. Add --cache static, or drop it.")
+        if length is not None and (type(length) is not int or not _SHORTEST_CACHE <= length < 2**31):
+            raise InputError(
+                f"--max-length must be a whole number from {_SHORTEST_CACHE} to 2**31 - 1, not {length!r}."
+            )
+        if self.cache == "dynamic":
+            return
+        if self.task != TEXT_GENERATION:
+            raise InputError(f"{flag} applies to text-generation only, and not to the task {self.task}. Drop it.")
+        if self.runs_on.for_browsers:
+            raise InputError(
+                f"--target {self.target} is for transformers.js, which can't feed the buffers of {flag}. "
+                "Drop one, or use --target portable and feed the graph yourself."
+            )
+        if self.runs_on.captures_graphs:
+            raise InputError(
+                f"The attention of --target {self.target} has no form for {flag}. Drop --cache: that graph takes "
+                "buffers and a mask of a fixed length as it is. Or use --target portable."
+            )
 
     @property
     def generates(self) -> bool:
@@ -153,6 +186,8 @@ def graphs_for(
     variants: str | Iterable[str] | None,
 ) -> list[GraphOptions]:
     """The options of each graph that an export writes. The first is its default."""
+    if common.cache == "window" and common.format == "pt2":
+        raise InputError("--cache window applies to ONNX only. Drop it, use --cache static, or drop --format pt2.")
     names = () if variants is None else dict.fromkeys(as_texts("variant", variants))
     if not names:
         dtype = common.runs_on.default_dtype if dtype is None else dtype

@@ -44,6 +44,7 @@ class RecordedScenario:
     name: str
     steps: list[RecordedStep]
     tolerance: float = 0.0  # takes the place of the graph's bound if it is wider: room for its own rounding
+    junk: bool | None = None  # it starts with NaN, and not with zeros, in the states that are bounded
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class RecordedState:
     present: str
     dtype: str
     empty_shape: list[int]  # after the batch
+    bounded: bool | None = None  # a buffer of a fixed size, whose unused slots are never read
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class RecordedGraph:
     states: list[RecordedState]
     scenarios: list[RecordedScenario]  # none if there is no decoder
     encoder: RecordedEncoder | None = None
+    max_length: int | None = None  # of a static cache: zeros make each mask as long, and past_length is an input too
     # The rest is for a decoder after an encoder, whose scenarios run it alone.
     lookup: str | None = None  # the graph that makes its inputs_embeds of input_ids
     further_inputs: list[RecordedInput] | None = None  # of one row, and all are alike. A size of -1 is the new tokens'

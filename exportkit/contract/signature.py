@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL
+from exportkit.contract.axes import BATCH, PAST, SEQUENCE, TOTAL, Capacity
 from exportkit.contract.options import VARIANTS, GraphOptions
 from exportkit.contract.port import Port
 from exportkit.contract.spec import DecoderSpec, EncoderSpec
@@ -15,6 +15,7 @@ from exportkit.contract.state import Slot
 
 INPUT_IDS, INPUTS_EMBEDS = "input_ids", "inputs_embeds"
 ATTENTION_MASK, POSITION_IDS = "attention_mask", "position_ids"
+PAST_LENGTH = "past_length"  # how many tokens a static cache holds
 LOGITS, LAST_HIDDEN_STATE, EMBEDDINGS = "logits", "last_hidden_state", "lookup"
 ENCODER_STATES, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 SENTENCE_EMBEDDING, PROMPT_LENGTH = "sentence_embedding", "prompt_length"  # of a sentence-transformers model
@@ -63,6 +64,7 @@ ENCODER = Component("encoder", "encoder_model")
 _PROMPT_ENCODERS = {"image": Component("vision", "vision_encoder"), "audio": Component("audio", "audio_encoder")}
 
 _IDS = Port(INPUT_IDS, "int64", (BATCH, SEQUENCE))
+PAST_LENGTH_PORT = Port(PAST_LENGTH, "int64", (1,))
 
 
 def data_file(options: GraphOptions, number: int, component: Component = DECODER) -> str:
@@ -73,7 +75,7 @@ def data_file(options: GraphOptions, number: int, component: Component = DECODER
 def decoder_signature(spec: DecoderSpec, options: GraphOptions) -> Signature:
     by_token = (BATCH, SEQUENCE, spec.embedding_size)
     places = [
-        Port(ATTENTION_MASK, "int64", (BATCH, TOTAL)),
+        Port(ATTENTION_MASK, "int64", (BATCH, Capacity(spec.max_length or 0) if spec.is_static else TOTAL)),
         Port(POSITION_IDS, "int64", (spec.position_axes, BATCH, SEQUENCE) if spec.position_axes else (BATCH, SEQUENCE)),
     ]
     inputs = [Port(INPUTS_EMBEDS, "float32", by_token) if options.inputs_embeds else _IDS]
@@ -84,6 +86,7 @@ def decoder_signature(spec: DecoderSpec, options: GraphOptions) -> Signature:
         outputs.append(Port(slot.present, slot.dtype, slot.layout.sized(BATCH, TOTAL), slot))
     if options.hidden_states:
         outputs.append(Port(LAST_HIDDEN_STATE, "float32", by_token))
+    inputs += [PAST_LENGTH_PORT] if spec.is_static else []
     return Signature((*inputs, *spec.extra_inputs), tuple(outputs))
 
 

@@ -9,9 +9,10 @@ from typing import Literal
 from exportkit.contract.axes import BATCH, SEQUENCE, TOTAL
 from exportkit.contract.guards import Guard
 from exportkit.contract.port import Port
-from exportkit.contract.state import Growing, ReadOnly, Slot
+from exportkit.contract.state import Bounded, Growing, ReadOnly, Slot
 
 ROPE_SWITCH, SLIDING_WINDOW, SCAN_CHUNK = "rope-switch", "sliding-window", "scan-chunk"  # among the thresholds
+ATTENTION_CHUNK = "attention-chunk"
 COMPRESSION = "compression"  # so are `compression-4` and the like, for each size of a group
 
 Modality = Literal["text", "image", "audio"]
@@ -68,13 +69,19 @@ class DecoderSpec:
     extra_inputs: tuple[Port, ...] = ()  # after the states: the encoder's result, or more about each new token
     position_axes: int = 0  # a token's positions, where it has several, as its frame, row and column in a picture
     counts_tokens: bool = False  # the graph takes no mask and no positions: each token is real, and follows the past
+    is_static: bool = False  # the mask and the growing states always have room for `max_length` tokens
 
     def __post_init__(self) -> None:
-        _ = self.growing, self.read_only  # before Dynamo comes to them, as in Slot
+        _ = self.growing, self.bounded, self.read_only  # before Dynamo comes to them, as in Slot
 
     def refusal(self, batch: int, new: int, total: int) -> str | None:
         """Why the graph raises on a call of these sizes, if it does."""
         if self.max_length and total > self.max_length:
+            if self.is_static:
+                return (
+                    f"This export's static cache holds {self.max_length} tokens (--max-length), padding included, "
+                    f"and the sequence has reached {total}."
+                )
             return f"This model can represent {self.max_length} tokens, and the sequence has reached {total}."
         for guard in self.guards:
             if not guard.holds({BATCH: batch, SEQUENCE: new, TOTAL: total}):
@@ -95,6 +102,16 @@ class DecoderSpec:
     def growing(self) -> tuple[Slot, ...]:
         """The states that have an entry for each token."""
         return tuple(slot for slot in self.slots if isinstance(slot.layout, Growing))
+
+    @cached_property
+    def bounded(self) -> tuple[Slot, ...]:
+        """Those among them that lie in a buffer of a fixed size."""
+        return tuple(slot for slot in self.slots if isinstance(slot.layout, Bounded))
+
+    @property
+    def windows(self) -> list[int]:
+        """The sizes of the windows that are all that some states keep."""
+        return sorted({slot.window for slot in self.slots if slot.window})
 
     @cached_property
     def read_only(self) -> tuple[Slot, ...]:

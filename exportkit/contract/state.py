@@ -8,11 +8,11 @@ version has them.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from exportkit.contract.axes import ENCODED, PAST, PAST_ENCODED
+from exportkit.contract.axes import ENCODED, PAST, PAST_ENCODED, Capacity
 
 Size = TypeVar("Size")  # a number, or the name of an axis
 
@@ -87,6 +87,48 @@ class Growing(Layout):
 
     def newest(self, state: Array, count: int) -> Array:
         return self._along_sequence(state, slice(-count, None))
+
+
+@dataclass(frozen=True)
+class Bounded(Growing):
+    """A buffer of one size at every length. Its entries lie in order from slot 0 on, and the rest is never read."""
+
+    capacity: int
+
+    def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
+        return (batch, *(self.capacity if size is None else size for size in self.shape))
+
+    def dropped(self, length: int) -> int:
+        """How many of the oldest tokens have no entry any more, after `length` tokens."""
+        return 0
+
+    def filled(self, buffer: Array, length: int) -> Array:
+        return super().filled(buffer, length - self.dropped(length))
+
+
+class Static(Bounded):
+    """It has room for every token that the graph takes."""
+
+    def sized(self, batch: Size, length: Size) -> tuple[Size | int, ...]:
+        capacity = Capacity(self.capacity) if isinstance(length, str) else self.capacity
+        return (batch, *(capacity if size is None else size for size in self.shape))
+
+
+@dataclass(frozen=True)
+class Window(Bounded):
+    """The newest tokens, at least `window` of them. When the buffer overflows, a `stride` of the oldest is dropped.
+
+    So what it holds follows from the length alone. This is the layout of GroupQueryAttention's `sliding_window_cache`.
+    """
+
+    window: int
+
+    @property
+    def stride(self) -> int:
+        return self.capacity - self.window + 1
+
+    def dropped(self, length: int) -> int:
+        return max(length - self.window, 0) // self.stride * self.stride
 
 
 class Fixed(Layout):
@@ -198,6 +240,8 @@ class Slot:
     group: int = 1  # tokens for each entry of the axis that follows the sequence
     order: tuple[int, ...] | None = None  # where the model's own cache has each of these axes, if in another order
     prefix: str = ""  # of its name in a graph: `decoder.` beside the states of cross-attention
+    capacity: int | None = None  # the entries that the axis which follows the sequence always has, if it is bounded
+    window: int | None = None  # in a bounded one that drops its oldest entries: how many tokens it always keeps
 
     def __post_init__(self) -> None:
         # Filled now, for Dynamo can't trace the lock that a cached_property takes before Python 3.12.
@@ -209,11 +253,18 @@ class Slot:
             return ReadOnly(self.shape)
         if self.group > 1:
             return Grouped(self.shape, self.group)
+        if self.capacity:
+            return Window(self.shape, self.capacity, self.window) if self.window else Static(self.shape, self.capacity)
         return Growing(self.shape) if None in self.shape else Fixed(self.shape)
 
     @cached_property
     def role(self) -> Role:
         return role_of(self.name)
+
+    @property
+    def unbounded(self) -> Slot:
+        """As a dynamic cache has it."""
+        return replace(self, capacity=None, window=None)
 
     @property
     def suffix(self) -> str:

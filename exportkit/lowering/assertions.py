@@ -14,8 +14,9 @@ from functools import partial
 import onnx_ir as ir
 import sympy
 
-from exportkit.contract.guards import ASSERTION, Expression, fold
+from exportkit.contract.guards import ASSERTION, ROOM_IN_CACHE, Expression, fold
 from exportkit.lowering.emitter import BOOL, FLOAT, INT32, INT64, Emitter, Value, dims
+from exportkit.tracing.sizes import S, T
 
 DOUBLE = ir.DataType.DOUBLE  # Python's float
 _ARITHMETIC = {"+": "Add", "*": "Mul", "min": "Min", "max": "Max", "abs": "Abs"}
@@ -92,6 +93,22 @@ class Assertions:
     def __init__(self, g: Emitter) -> None:
         self._g = g
         self._conditions: dict[Value, str] = {}  # booleans of one element, with their nodes' names
+        self._room: Value | None = None  # 1 where a call fits into a static cache, and otherwise NaN
+
+    def on_room(self, past: Value) -> Value:
+        """The input `past_length`, if the call fits into a static cache. All writes to that cache wait for it.
+
+        Here no shape may follow a value. So the condition is an index into that input's one entry, and Gather raises on
+        any other. A runtime that went on would write from slot 0 on, and give NaN logits.
+        """
+        g = self._g
+        is_early = g.math("LessOrEqual", past, g.size(T - S), result=BOOL)
+        fits = g.math("And", g.math("GreaterOrEqual", past, 0, result=BOOL), is_early)
+        checked = g.op("Gather", past, g.where(fits, 0, 1, INT64), axis=0, shape=(1,))
+        checked.producer().name = g.name("_".join([ASSERTION, *ROOM_IN_CACHE.split()]))  # type: ignore[union-attr]
+        has_passed = g.math("And", fits, g.math("Equal", checked, past, result=BOOL))
+        self._room = g.where(has_passed, 1.0, float("nan"), FLOAT)
+        return g.where(fits, checked, 0, INT64)
 
     def on_sizes(self, condition: Expression, text: str) -> None:
         g = self._g
@@ -116,4 +133,4 @@ class Assertions:
             holds = g.reshape(g.cast(condition, BOOL), (1,))
             one = (_by_broadcast if is_portable else _by_reshape)(g, holds, g.name(name))
             logits = g.op("Mul", logits, one, shape=dims(logits))
-        return logits
+        return logits if self._room is None else g.op("Mul", logits, self._room, shape=dims(logits))

@@ -21,7 +21,7 @@ from exportkit.compat.tracer import Symbolic, evaluated, first_expression, is_kn
 from exportkit.errors import ExportError, brief
 from exportkit.lowering import kernels
 from exportkit.lowering.emitter import Emitter, Value
-from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
+from exportkit.tracing.lock import ONE_TRACE_AT_A_TIME
 from exportkit.tracing.sizes import Size
 
 OPSET = 21

@@ -27,7 +27,7 @@ from exportkit.lowering.fallback import OPSET
 from exportkit.lowering.tensors import is_weight, weight_of
 from exportkit.targets import Target
 from exportkit.tasks.flat import named_axes
-from exportkit.tracing.sizes import symbol, symbolic_shape
+from exportkit.tracing.sizes import P, S, Size, T, symbol, symbolic_shape
 
 IR_VERSION = 10
 
@@ -76,6 +76,11 @@ class Graph:
     @property
     def components(self) -> dict[Component, Signature]:
         return encoder_components(self.spec) if self.is_encoder else decoder_components(self.spec, self.options)
+
+    @property
+    def tokens(self) -> Size:
+        """How many the cache has seen after the step. In a static graph, T is the size of its buffers."""
+        return P + S if self.spec.is_static else T
 
     @property
     def target(self) -> Target:

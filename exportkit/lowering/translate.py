@@ -17,19 +17,19 @@ from torch.fx.node import map_arg
 from exportkit.compat.torch import tree_leaves
 from exportkit.compat.tracer import Operator, Symbolic, first_expression
 from exportkit.contract.options import GraphOptions
-from exportkit.contract.signature import EMBED_TOKENS, EMBEDDINGS, INPUTS_EMBEDS
+from exportkit.contract.signature import EMBED_TOKENS, EMBEDDINGS, INPUTS_EMBEDS, PAST_LENGTH
 from exportkit.contract.state import Slot
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.weights import Skeleton, Weight
-from exportkit.lowering import mutation
 from exportkit.lowering.assertions import Assertions
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import BOOL, INT64, Emitter, Value
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.operators import Env, constant_of, lower_operator
 from exportkit.lowering.tensors import add_weight
-from exportkit.tracing import markers
+from exportkit.tracing import markers, mutation
 from exportkit.tracing.program import Trace
+from exportkit.tracing.sizes import P
 from exportkit.tracing.splitting import Parts
 
 Node = torch.fx.Node
@@ -72,6 +72,9 @@ class _Translator:
             self.assertions.on_value(self.g.size(branch.condition), str(branch.condition))
         env: Env = {node: graph.inputs[name] for name, node in self.inputs.items()}
         env |= {node: self._tensor(node) for node in nodes if node.name in self.tensor_names}
+        if graph.spec.is_static:
+            past = env[self.inputs[PAST_LENGTH]] = self.assertions.on_room(graph.inputs[PAST_LENGTH])
+            self.g.symbols[P] = lambda: past
         self._walk(nodes, env)
         if graph.is_encoder:
             self._assert_replaced(nodes, env)

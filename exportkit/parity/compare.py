@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS
 from exportkit.contract.spec import DecoderSpec
-from exportkit.contract.state import Grouped, Slot
+from exportkit.contract.state import Grouped, Slot, Window
+from exportkit.runtime.bounded import BoundedState
 from exportkit.runtime.runner import Feed, Memory, Output, Tensor
 
 
@@ -101,16 +103,25 @@ def state_difference(slot: Slot, actual: Tensor | None, expected: Tensor, mask: 
     return difference(actual.transpose(1, 2)[kept], expected.transpose(1, 2)[kept])
 
 
+def _within_windows(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Eager may keep entries that a window cache has dropped. If one was needed, that shows in the logits."""
+    kept = dict(expected)
+    if isinstance(actual, BoundedState):
+        for slot in actual.slots:
+            if isinstance(slot.layout, Window) and slot.key in kept:
+                kept[slot.key] = slot.layout.newest(kept[slot.key], actual.length - slot.layout.dropped(actual.length))
+    return kept
+
+
 def differences(
     actual: Output, expected: Output, feed: Feed, spec: DecoderSpec, last_only: bool
 ) -> dict[str, Difference]:
     """By tensor name, in the order in which the model computes them. `expected` is slimmed."""
+    state, reference = actual.memory.state, _within_windows(expected.memory.state, actual.memory.state)
     by_tensor = {
-        slot.present: state_difference(
-            slot, actual.memory.state.get(slot.key), expected.memory.state[slot.key], feed.mask
-        )
+        slot.present: state_difference(slot, state.get(slot.key), reference[slot.key], feed.mask)
         for slot in spec.slots
-        if slot.key in expected.memory.state
+        if slot.key in reference
     }
     chosen = watched(feed)
     if expected.hidden is not None:

@@ -21,7 +21,7 @@ def _layers(spec: DecoderSpec) -> int:
 
 
 def _memory(spec: DecoderSpec, batch: int, total: int, tiled: bool) -> int:
-    cache = sum(math.prod(slot.layout.sized(batch, total)) for slot in spec.slots)
+    cache = sum(math.prod(slot.unbounded.layout.sized(batch, total)) for slot in spec.slots)
     if tiled:
         return _FLOAT * _TILED_CACHES * cache
     scores = spec.attention_heads * total if spec.growing else 0

@@ -7,6 +7,7 @@ so each scenario's bound leaves room for a few times that. One in which rounding
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,7 +34,7 @@ from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encod
 from exportkit.errors import ExportError
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
 from exportkit.parity.recorded_calls import further_input, recorded_calls, short
-from exportkit.parity.scenarios import Scenario, Step
+from exportkit.parity.scenarios import CACHE_FULL, CACHE_JUNK, CACHE_WRAP, Scenario, Step
 from exportkit.runtime.replay import Graphs, replay
 from exportkit.runtime.runner import Output, Tensor
 from exportkit.runtime.session import SessionSettings
@@ -107,6 +108,7 @@ class Recorder:
         self._manifest = manifest
         self._scenarios: list[RecordedScenario] = []
         self._calls: list[RecordedCall] = []
+        self._too_long: list[str] = []  # scenarios of a bounded cache
 
     def offer_encoder(self, encoder: Encoder) -> None:
         """Of the eager model that the graph is compared with."""
@@ -114,24 +116,33 @@ class Recorder:
 
     def offer(self, scenario: Scenario, outputs: Sequence[Output]) -> None:
         """A scenario that has passed, with eager's slimmed outputs."""
-        if scenario.name not in _SCENARIOS or scenario.tiled or scenario.steps[-1].feed.mask.numel() > _MOST_TOKENS:
+        is_short = scenario.name in _SCENARIOS and scenario.steps[-1].feed.mask.numel() <= _MOST_TOKENS
+        is_of_bounds = scenario.name in (CACHE_FULL, CACHE_JUNK) or scenario.name.startswith(CACHE_WRAP)
+        if is_of_bounds and scenario.tiled:
+            self._too_long.append(scenario.name)
             return
-        options, steps = self._manifest.options, scenario.steps[:_MOST_STEPS]
+        if scenario.tiled or not (is_short or is_of_bounds):
+            return
+        options, steps = self._manifest.options, scenario.steps if is_of_bounds else scenario.steps[:_MOST_STEPS]
+        steps = tuple(itertools.takewhile(lambda step: step.order is None, steps))  # a replay reorders no rows
         if options.runs_on.appends_by_row and any(step.feed.past and min(step.feed.kept.shape) > 1 for step in steps):
             return
         pairs = zip(steps, outputs, strict=False)
         recorded = [_recorded(step, output, options.logits == "last") for step, output in pairs]
-        self._scenarios.append(RecordedScenario(scenario.name, recorded))
+        self._scenarios.append(RecordedScenario(scenario.name, recorded, junk=scenario.junk or None))
 
     def _graph(self) -> RecordedGraph:
         manifest, options, spec = self._manifest, self._manifest.options, self._manifest.spec
         states = [
-            RecordedState(slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:])) for slot in spec.slots
+            RecordedState(
+                slot.past, slot.present, slot.dtype, list(slot.layout.sized(1, 0)[1:]), bool(slot.capacity) or None
+            )
+            for slot in spec.slots
         ]
         bounds = Bounds(TOLERANCE[options.dtype].limit, _ON_GPU[options.dtype])
         graph = RecordedGraph(manifest.file(DECODER), options.variant or "fp32", bounds, states, self._scenarios)
         if spec.encoder is None:
-            return graph
+            return replace(graph, max_length=options.max_length)
         return replace(
             graph,
             encoder=RecordedEncoder(manifest.file(encoder_component(spec.encoder)), self._calls),
@@ -154,6 +165,8 @@ class Recorder:
         errors = {result.name: result.error or 0.0 for result in results if result.status == "passed"}
         if noisy := [result.name for result in results if result.name not in errors]:
             notes.append(f"Not recorded for `verify`, as rounded activations could hide a fault: {', '.join(noisy)}.")
+        if self._too_long:
+            notes.append(f"Not recorded for `verify`, as they start from a tiled past: {', '.join(self._too_long)}.")
         scenarios = _with_room(self._scenarios, errors)
         encoder = graph.encoder and replace(graph.encoder, calls=_with_room(self._calls, errors))
         if (options.generates and not scenarios) or (encoder and not encoder.calls):  # half a replay would mislead

@@ -11,17 +11,20 @@ import torch
 
 from exportkit.contract.options import CheckOptions
 from exportkit.contract.spec import COMPRESSION, SCAN_CHUNK, DecoderSpec
+from exportkit.contract.state import Window
 from exportkit.errors import InputError
 from exportkit.parity.reach import QUICK_REACH, longest, out_of_reach
 from exportkit.runtime.runner import Feed, Tensor
 
 SKIPPED = "skipped on request"
+CACHE_WRAP, CACHE_FULL, CACHE_JUNK = "cache-wrap", "cache-full", "cache-junk"
 
 _FAR = 2048  # tokens, which every model is taken to
 _FAR_PADDED = 640  # in each of two rows
 _NEAR = 80  # the short scenarios come about this far
 _APPEND = 4  # new tokens at once, onto a tiled past
 _SMALL_CHUNK = 3
+_BOUNDED_REACH = 1536  # the longest prefill up to the end of a bounded cache. Only a real one can be recorded
 _CHUNKED = ("left-pad-row1", "right-pad-row1", "second-turn-padded")
 
 # A step is each row's mask over its new tokens, or the order into which the rows are put before the next one.
@@ -64,6 +67,8 @@ class Scenario:
     tiled: Step | None = None  # a prefill before the steps that nobody runs: both sides get a tiled cache in its place
     amplify: bool = True  # the values of that cache
     chunk: int | None = None  # tokens in a step of our own graphs, in place of the many that `load` takes
+    junk: bool = False  # fills the unused slots of a bounded cache
+    overflows: bool = False  # the steps fill a static cache, and the graph must refuse one more token
 
 
 def _steps(plan: Plan, spec: DecoderSpec, seed: int) -> Iterator[Step]:
@@ -95,7 +100,7 @@ def _refusal(spec: DecoderSpec, feeds: Sequence[Feed]) -> str:
     for feed in feeds:
         (batch, total), new = feed.mask.shape, feed.tokens.shape[1]
         if spec.limit and total > spec.limit:
-            return f"the model holds only {spec.limit} tokens"
+            return f"the {'static cache' if spec.is_static else 'model'} holds only {spec.limit} tokens"
         if spec.counts_tokens and not feed.mask.all():
             return "this decoder takes no mask, and `load` refuses padding in its prompt"
         if reason := spec.refusal(batch, new, total):
@@ -169,6 +174,43 @@ class _Planner:
             f"{name}-padded", [prompts, *_decode(2, 2), ["1" * (size + 1), "0" + "1" * size], *_decode(1, 2)]
         )
 
+    def _up_to(self, name: str, batch: int, length: int, plan: Plan) -> Iterator[Scenario]:
+        """`plan` starts with a prefill of about `length` tokens, which is a real one where that is cheap."""
+        if batch * length <= _BOUNDED_REACH and not out_of_reach(self.spec, batch, length, tiled=False):
+            real = self.made(name, plan)
+            yield self.made(name, plan, tiled=True) if real.why_not_run and length > _NEAR else real
+        else:
+            yield from self.distant(name, batch, length, lambda _: plan)
+
+    def wrapping(self, name: str, layout: Window) -> Iterator[Scenario]:
+        """A window's buffer overflows: by one token, within a call, and in rows of which one is padded."""
+        full, stride = layout.capacity, layout.stride
+        again = stride + 2  # tokens that take it past its next overflow
+        yield from self._up_to(name, 1, full, [["1" * (full - 1)], *_decode(3), ["1" * again], *_decode(1)])
+        prompts = [("1" * (full // 2)).rjust(full - 1, "0"), "1" * (full - 1)]
+        padded: Plan = [prompts, ["111", "011"], (1, 0), *_decode(2, 2)]
+        yield from self._up_to(f"{name}-padded", 2, full, padded)
+        if 2 * full <= QUICK_REACH or self.options.thorough:  # a call that is longer than the buffer, onto a past
+            why_not_run = out_of_reach(self.spec, 1, 2 * full, tiled=False)
+            longer = [["111"], ["1" * (full + again)], *_decode(1)]
+            yield Scenario(f"{name}-prompt", (), why_not_run) if why_not_run else self.made(f"{name}-prompt", longer)
+
+    def bounded(self) -> Iterator[Scenario]:
+        """What only a bounded cache can get wrong."""
+        spec = self.spec
+        windows = {slot.window: slot.layout for slot in spec.slots if isinstance(slot.layout, Window)}
+        for size, layout in windows.items():
+            yield from self.wrapping(f"{CACHE_WRAP}-{size}" if len(windows) > 1 else CACHE_WRAP, layout)
+        if spec.is_static and (full := spec.max_length):
+            decoding = [["1" * (full - 2)], *_decode(2)]
+            yield from (replace(each, overflows=True) for each in self._up_to(CACHE_FULL, 1, full, decoding))
+            name, appending = f"{CACHE_FULL}-append", [["1" * (full - _APPEND)], ["1" * _APPEND]]
+            yield from (
+                self.distant(name, 1, full, lambda _: appending) if full > _NEAR else [self.made(name, appending)]
+            )
+        if spec.bounded:
+            yield replace(self.made(CACHE_JUNK, [["0111", "1111"], *_decode(4, 2)]), junk=True)
+
     def far(self, most: int) -> Iterator[Scenario]:
         """Masks and hooks can change at lengths that no config names."""
         total = longest(self.spec, 1, _APPEND, most)
@@ -207,6 +249,7 @@ def scenarios_for(
         scenarios += planner.crossings(name, size)
         if name.startswith(COMPRESSION) and size <= QUICK_REACH:
             scenarios.append(planner.uneven_groups(name, size))
+    scenarios += planner.bounded()
     farthest = min(_FAR, spec.context_length or _FAR) if foreign else _FAR
     scenarios += planner.far(farthest)
     if has_own_code:

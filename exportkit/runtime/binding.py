@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,7 +22,9 @@ class Binding:
     def __init__(self, runner: OnnxRunner, buffers: Mapping[str, Tensor]) -> None:
         self.runner, self._io = runner, runner.session.io_binding()
         self._buffers = {slot.key: buffers[slot.key] for slot in runner.spec.growing}
-        self.capacity = min(buffers[slot.key].shape[slot.layout.sequence_axis or 0] for slot in runner.spec.growing)
+        unbounded = (slot for slot in runner.spec.growing if not slot.capacity)
+        lengths = (buffers[slot.key].shape[slot.layout.sequence_axis or 0] for slot in unbounded)
+        self.capacity = min(lengths, default=math.inf)  # the tokens that these buffers have room for
         self._read_only = runner.spec.read_only
         self._fixed = [
             slot for slot in runner.spec.slots if slot.key not in self._buffers and slot not in self._read_only

@@ -3,7 +3,8 @@
 Ctrl-C may strike between any two instructions, so the tensors and their length are one immutable value, replaced in
 one assignment. A step writes only beyond that length, and makes new fixed-size states: until the assignment, the old
 contents stay whole. That also lets a failed call put back the contents that it began with. Only a crop and a reorder
-lead to writes inside the length, and during a call they first move off the buffers that it began with.
+lead to writes inside the length, and during a call they first move off the buffers that it began with. So does a
+step that drops a window's oldest entries, which always gets a copy of those buffers.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from transformers import cache_utils
 
 from exportkit.cache.conversion import Contents, copied, read_cache, write_cache
 from exportkit.cache.traceable import TraceableCache
-from exportkit.cache.walk import State, in_model_order, rebuilt, state_of
+from exportkit.cache.walk import State, in_model_order, rebuilt, state_of, with_history
 from exportkit.compat.transformers import CACHE_HAS_LAYERS, IS_V5, new_cache
 from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import (
@@ -36,6 +37,7 @@ from exportkit.contract.state import (
     UNKNOWN,
     VALUE,
     Role,
+    Window,
     state_key,
 )
 from exportkit.errors import InputError
@@ -81,7 +83,7 @@ class ExportedCache(cache_utils.Cache):
         if not isinstance(given, cls):
             made._hold(read_cache(given, spec.slots))
         elif given.rows:
-            made._hold(copied(given._filled(), spec.slots))
+            made._hold(copied(given._with_history(), spec.slots))
         return made
 
     @contextmanager
@@ -110,6 +112,23 @@ class ExportedCache(cache_utils.Cache):
         stored, offsets = (None if each is None else change(each) for each in (stored, self.position_offsets))
         return replace(self._contents, tensors=tensors, stored=stored, offsets=offsets)
 
+    def _with_history(self) -> Contents:
+        """With an entry for each token, as other caches count them: zeros where a window has dropped one."""
+        contents = self._filled()
+        tensors, floor = dict(contents.tensors), contents.floor
+        for slot in self._spec.bounded if tensors else ():
+            if isinstance(slot.layout, Window) and (dropped := slot.layout.dropped(contents.length)):
+                tensors[slot.key] = with_history(tensors[slot.key], slot.layout.sequence_axis or 0, contents.length)
+                floor = max(floor, dropped + slot.layout.window)
+        return replace(contents, tensors=tensors, floor=floor)
+
+    def _sliding_between(self, shorter: int, longer: int) -> list[str]:
+        """The states whose windows drop entries on the way from one length to the other."""
+        layouts = ((slot.key, slot.layout) for slot in self._spec.bounded)
+        return [
+            key for key, each in layouts if isinstance(each, Window) and each.dropped(shorter) < each.dropped(longer)
+        ]
+
     @property
     def position_offsets(self) -> Tensor | None:
         """See `runtime.positions`. A step forgets them, until they are set again."""
@@ -134,6 +153,10 @@ class ExportedCache(cache_utils.Cache):
 
     @property
     def is_croppable(self) -> bool:
+        return self._holds_only_entries and not self._spec.windows
+
+    @property
+    def _holds_only_entries(self) -> bool:
         """Compressed keys are packed without the padding, so their layout alone does not allow it."""
         others = set(self._spec.slots) - set(self._spec.read_only)
         return all(slot.layout.can_crop and slot.role.is_attention for slot in others)
@@ -163,7 +186,10 @@ class ExportedCache(cache_utils.Cache):
 
     def can_keep(self, length: int) -> bool:
         """Whether the cache can be cropped to its first `length` tokens."""
-        return length == self._contents.length or (self.is_croppable and length >= self._contents.floor)
+        now = self._contents.length
+        return length == now or (
+            self._holds_only_entries and length >= self._contents.floor and not self._sliding_between(length, now)
+        )
 
     def advance(self, runner: Runner, feed: Feed, shared: bool, goal: int) -> Output:
         """Run one step, and keep its state. `goal` is the length that the steps of this call will reach."""
@@ -177,6 +203,10 @@ class ExportedCache(cache_utils.Cache):
         if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
             self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))
             self._binding = Binding(runner, self._contents.tensors)
+        elif sliding := self._sliding_between(feed.past, total):
+            held = self._contents.tensors
+            self._hold(replace(self._contents, tensors={**held, **{key: held[key].clone() for key in sliding}}))
+            self._binding = Binding(runner, self._contents.tensors)
         output = self._binding.run(feed, self._contents.tensors)
         self._held = Contents(output.memory.state, total, floor)
         return output
@@ -184,12 +214,12 @@ class ExportedCache(cache_utils.Cache):
     def _grow(self, batch: int, capacity: int) -> None:
         """Move to longer buffers. They lie in one block, which the system zeroes lazily and in large pages."""
         state = self.state or empty_state(self._spec.slots, batch)
-        growing = self._spec.growing
+        growing, length = self._spec.growing, self._contents.length
         sizes = [math.prod(slot.layout.sized(batch, capacity)) * np.dtype(slot.dtype).itemsize for slot in growing]
         block = spilled(torch.from_numpy(np.zeros(sum(sizes), np.uint8)))
         for slot, part in zip(growing, block.split(sizes), strict=True):
             buffer = part.view(state[slot.key].dtype).view(slot.layout.sized(batch, capacity))
-            slot.layout.filled(buffer, self._contents.length).copy_(state[slot.key])
+            slot.layout.filled(buffer, length).copy_(slot.layout.filled(state[slot.key], length))
             state[slot.key] = buffer
         self._hold(replace(self._contents, tensors=state))
 
@@ -234,7 +264,9 @@ class ExportedCache(cache_utils.Cache):
         length = len(kept)
         if not self.can_keep(length):
             cause = "A recurrent state can't be rewound"
-            if self.is_croppable:
+            if self._holds_only_entries and self._sliding_between(length, self._contents.length):
+                cause = "With --cache window, sliding layers drop their oldest tokens"
+            elif self._holds_only_entries:
                 cause = (
                     f"The eager cache that this one came from had only a window of its {self._contents.floor} tokens"
                 )
@@ -262,7 +294,7 @@ class ExportedCache(cache_utils.Cache):
 
     def to_legacy_cache(self) -> tuple[tuple[Tensor, ...], ...]:
         """Copies of each layer's tensors: (key, value) for attention."""
-        state = self.state
+        state = self._with_history().tensors
         layers = ([slot for slot in self._spec.slots if slot.layer == layer] for layer in range(len(self)))
         return tuple(tuple(in_model_order(state[slot.key], slot).clone() for slot in slots) for slots in layers)
 
@@ -310,7 +342,7 @@ class ExportedCache(cache_utils.Cache):
     def _filling(self, cache: cache_utils.Cache, dtype: torch.dtype) -> cache_utils.Cache:
         state = {
             key: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
-            for key, tensor in self.state.items()
+            for key, tensor in self._with_history().tensors.items()
         }
         if state:
             write_cache(cache, self._spec.slots, state, self._contents.length)

@@ -12,7 +12,8 @@ from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, decoder_signature
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
-from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, token_inputs
+from exportkit.runtime.bounded import run_bounded
+from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, static_inputs, token_inputs
 from exportkit.runtime.session import SessionSettings
 from exportkit.system.modes import plain_torch
 
@@ -27,13 +28,17 @@ class FlatRunner:
     ) -> None:
         self._module, self._slots, self._signature = module, spec.slots, decoder_signature(spec, options)
         self.last_only = options.logits == "last"
-        self.lookup = lookup
+        self.lookup, self._spec = lookup, spec
 
     @plain_torch()
     @torch.no_grad()
     def run(self, feed: Feed, past: Memory | None) -> Output:
+        return run_bounded(self._run_program, self._spec, feed, past)
+
+    def _run_program(self, feed: Feed, past: Memory | None) -> Output:
         state = past.state if past else empty_state(self._slots, len(feed.tokens))
         inputs = token_inputs(feed, self.lookup) | {slot.past: state[slot.key] for slot in self._slots}
+        inputs |= static_inputs(feed, self._spec)
         results = self._module(*(inputs[name].contiguous() for name in self._signature.input_names))
         return as_output(self._slots, dict(zip(self._signature.output_names, results, strict=True)))
 

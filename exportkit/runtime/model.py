@@ -74,6 +74,13 @@ class ExportedModel(GeneratingModule):
             raise InputError("This graph has no separate embedding lookup. Export with --inputs-embeds.")
         return lambda ids: self._runner.lookup(checked_tokens(self._manifest, ids, None))  # type: ignore[misc]
 
+    def require_cropping(self) -> None:
+        if self._manifest.spec.windows:
+            raise InputError(
+                "Prompt lookup and assisted decoding crop the cache, and with --cache window the sliding layers drop "
+                "their oldest tokens. Generate without them, or export with --cache dynamic or static."
+            )
+
     def forward(
         self,
         input_ids: object = None,

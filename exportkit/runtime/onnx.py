@@ -13,10 +13,21 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.report import CPU
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, POSITION_IDS
 from exportkit.errors import InputError
+from exportkit.runtime.bounded import run_bounded
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.held import DeviceState
 from exportkit.runtime.packed import run_packed
-from exportkit.runtime.runner import Feed, Memory, Output, Tensor, as_output, empty_state, extra_inputs, token_inputs
+from exportkit.runtime.runner import (
+    Feed,
+    Memory,
+    Output,
+    Tensor,
+    as_output,
+    empty_state,
+    extra_inputs,
+    static_inputs,
+    token_inputs,
+)
 from exportkit.targets import group_query_attention as gqa
 
 
@@ -50,6 +61,7 @@ class OnnxRunner:
 
     def token_arrays(self, feed: Feed) -> dict[str, np.ndarray]:
         inputs = token_inputs(feed, self.lookup) | (extra_inputs(feed, self.spec) if self.spec.encoder else {})
+        inputs |= static_inputs(feed, self.spec)
         if self.spec.counts_tokens:
             _require_counted(inputs.pop(ATTENTION_MASK), inputs.pop(POSITION_IDS))
         return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
@@ -74,7 +86,9 @@ class OnnxRunner:
         return Output(others.pop(LOGITS), memory, others.pop(LAST_HIDDEN_STATE, None), list(others.values()))
 
     def run(self, feed: Feed, past: Memory | None) -> Output:
-        return run_packed(self.run_graph, feed, past) if self.packs_rows else self.run_graph(feed, past)
+        if self.packs_rows:
+            return run_packed(self.run_graph, feed, past)
+        return run_bounded(self.run_graph, self.spec, feed, past)
 
     def run_graph(self, feed: Feed, past: Memory | None) -> Output:
         """With the states in the graph's own layout."""

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from exportkit.contract.guards import needs_room
 from exportkit.contract.recording import ExpectedOutput, RecordedCall, RecordedGraph, RecordedScenario, RecordedStep
 from exportkit.contract.report import Divergence, ScenarioResult, StepErrors
-from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS
+from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, LOGITS, PAST_LENGTH, POSITION_IDS
 from exportkit.errors import brief
 from exportkit.runtime.device import Held
 from exportkit.runtime.recorded_inputs import for_step, made
@@ -44,15 +45,42 @@ def _difference(logits: np.ndarray, step: RecordedStep) -> float:
 def _step_inputs(graph: RecordedGraph, step: RecordedStep) -> dict[str, np.ndarray]:
     given = {INPUT_IDS: step.input_ids, ATTENTION_MASK: step.attention_mask, POSITION_IDS: step.position_ids}
     inputs = {name: np.array(values, np.int64) for name, values in given.items()}
+    if graph.max_length:
+        new, total = inputs[INPUT_IDS].shape[1], inputs[ATTENTION_MASK].shape[1]
+        inputs[ATTENTION_MASK] = np.pad(inputs[ATTENTION_MASK], ((0, 0), (0, graph.max_length - total)))
+        inputs[PAST_LENGTH] = np.array([total - new], np.int64)
     if graph.position_axes:
         inputs[POSITION_IDS] = np.stack([inputs[POSITION_IDS]] * graph.position_axes)
     return inputs | {each.name: for_step(each, *inputs[INPUT_IDS].shape) for each in graph.further_inputs or ()}
 
 
+def _first_states(graph: RecordedGraph, scenario: RecordedScenario) -> dict[str, Held]:
+    rows = len(scenario.steps[0].input_ids)
+    return {
+        state.past: np.full((rows, *state.empty_shape), math.nan if scenario.junk and state.bounded else 0, state.dtype)
+        for state in graph.states
+    }
+
+
+def _replay_overflow(run: RunStep, graph: RecordedGraph, length: int) -> ScenarioResult:
+    """A step that would end one token past a static cache must raise, or give NaN where a kernel can't raise."""
+    scenario, name = graph.scenarios[0], "cache-overflow"
+    step = scenario.steps[0]
+    try:
+        inputs = _step_inputs(graph, step) | {PAST_LENGTH: np.array([length + 1 - len(step.input_ids[0])], np.int64)}
+        is_refused = np.isnan(np.asarray(run({**inputs, **_first_states(graph, scenario)})[LOGITS])).all()
+    except Exception as error:
+        if not needs_room(error):
+            return ScenarioResult(name, "failed", f"a step past the end raised another error: {brief(error)}")
+        is_refused = True
+    if not is_refused:
+        return ScenarioResult(name, "failed", f"the graph took {length + 1} tokens into a cache of {length}")
+    return ScenarioResult(name, "passed")
+
+
 def _replay_scenario(run: RunStep, graph: RecordedGraph, scenario: RecordedScenario, bound: float) -> ScenarioResult:
     result = ScenarioResult(scenario.name, "passed")
-    rows = len(scenario.steps[0].input_ids)
-    past: dict[str, Held] = {state.past: np.zeros((rows, *state.empty_shape), state.dtype) for state in graph.states}
+    past = _first_states(graph, scenario)
     for step in scenario.steps:
         try:
             outputs = run({**_step_inputs(graph, step), **past})
@@ -99,4 +127,6 @@ def replay(graphs: Graphs, graph: RecordedGraph, bound: float, widened: bool = T
     for each in graph.scenarios:
         assert graphs.decoder is not None
         results.append(_replay_scenario(graphs.decoder, graph, each, max(bound, each.tolerance) if widened else bound))
+    if graph.max_length and graph.scenarios and graphs.decoder:
+        results.append(_replay_overflow(graphs.decoder, graph, graph.max_length))
     return results

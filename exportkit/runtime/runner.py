@@ -18,6 +18,7 @@ from exportkit.contract.signature import (
     INPUTS_EMBEDS,
     LAST_HIDDEN_STATE,
     LOGITS,
+    PAST_LENGTH,
     POSITION_IDS,
 )
 from exportkit.contract.spec import DecoderSpec
@@ -101,6 +102,14 @@ def token_inputs(feed: Feed, lookup: Callable[[Tensor], Tensor] | None) -> dict[
     else:
         tokens = {INPUTS_EMBEDS: lookup(feed.tokens) if feed.tokens.ndim == 2 else feed.tokens}
     return tokens | {ATTENTION_MASK: feed.mask, POSITION_IDS: feed.positions}
+
+
+def static_inputs(feed: Feed, spec: DecoderSpec) -> dict[str, Tensor]:
+    """What a graph with a static cache takes besides, and its mask, which has a column for each slot."""
+    if not (spec.is_static and spec.max_length):
+        return {}
+    mask = torch.nn.functional.pad(feed.mask, (0, spec.max_length - feed.mask.shape[1]))
+    return {ATTENTION_MASK: mask, PAST_LENGTH: torch.tensor([feed.past])}
 
 
 def extra_inputs(feed: Feed, spec: DecoderSpec) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ import transformers
 
 from exportkit.cache.walk import CacheTemplate, Path, is_state, leaves, slot_of
 from exportkit.compat.transformers import cache_argument, longrope_switch, returned_cache, rope_settings, starting_cache
-from exportkit.contract.spec import ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
+from exportkit.contract.spec import ATTENTION_CHUNK, ROPE_SWITCH, SCAN_CHUNK, SLIDING_WINDOW, DecoderSpec
 from exportkit.contract.state import CROSS_KEY, CROSS_VALUE, RECURRENT, Slot, groups_in, role_of, state_key
 from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.computed import is_custom
@@ -26,7 +26,7 @@ from exportkit.tasks.standin import StandInWeights
 
 _THRESHOLDS = {
     SLIDING_WINDOW: ("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
-    "attention-chunk": ("attention_chunk_size",),
+    ATTENTION_CHUNK: ("attention_chunk_size",),
     SCAN_CHUNK: ("mamba_chunk_size", "chunk_size", "block_size"),
     "sparse-budget": ("indexer_budget", "keep_window_size"),
 }

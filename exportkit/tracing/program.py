@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -28,6 +27,7 @@ from exportkit.tasks.flat import FlatDecoder, as_arguments, dynamic_axes
 from exportkit.tasks.part import DecoderPart
 from exportkit.tasks.probe import Probe, decoder_layers
 from exportkit.tracing import markers
+from exportkit.tracing.bounds import require_boundable
 from exportkit.tracing.branches import (
     HAS_PAST,
     Branch,
@@ -39,16 +39,17 @@ from exportkit.tracing.branches import (
     unproved,
 )
 from exportkit.tracing.failure import explained, refuse_fixed_sizes
+from exportkit.tracing.lock import ONE_TRACE_AT_A_TIME
 from exportkit.tracing.logarithms import following_logarithms
 from exportkit.tracing.own_code import MarkingOwnCode, callers, is_own_code
 from exportkit.tracing.sampling import admitted_positions, require_idle_skips, take_samples
 from exportkit.tracing.sizes import B, E, S, Sizes, T
 from exportkit.tracing.splitting import Parts, own_code_allows_parts
+from exportkit.tracing.static.program import make_static
 from exportkit.tracing.twins import Twin, alike_without_cache, find_twins, standing_in
 from exportkit.tracing.values import Answering, Branching, Kind, NeedsSamples
 
 _GENERAL = Region()
-ONE_TRACE_AT_A_TIME = threading.Lock()  # torch.export keeps global state
 
 
 @dataclass
@@ -259,13 +260,21 @@ class _Tracer:
         return trace
 
 
+def _with_cache(trace: Trace, options: GraphOptions) -> Trace:
+    if options.max_length:
+        make_static(trace, options, options.max_length)
+    return trace
+
+
 def trace_in_full(model: torch.nn.Module, probed: Probe, options: GraphOptions) -> Trace:
     """A program of torch's own operators."""
+    require_boundable(probed.spec, options)
     tracer = _Tracer(model, probed)
-    return tracer.guarded(lambda: tracer.in_full(options))
+    return _with_cache(tracer.guarded(lambda: tracer.in_full(options)), options)
 
 
 def trace_for_onnx(model: torch.nn.Module, probed: Probe, options: GraphOptions) -> Trace:
     """A program with each distinct layer once, and markers for the rest."""
+    require_boundable(probed.spec, options)
     tracer = _Tracer(model, probed)
-    return tracer.guarded(lambda: tracer.each_layer_once(options))
+    return _with_cache(tracer.guarded(lambda: tracer.each_layer_once(options)), options)

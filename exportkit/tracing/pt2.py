@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,24 +13,13 @@ from torch.export import ExportedProgram
 from torch.fx.node import Argument, map_arg
 
 from exportkit.compat.tracer import ASSERT_SCALAR, drop_input_guards, size_range
-from exportkit.contract.guards import FUNCTIONS, INFIX, fold
+from exportkit.contract.guards import fold
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, SIZE_SOURCES
 from exportkit.tracing.program import Trace, export_program
-from exportkit.tracing.sizes import B, S, Sizes, T
+from exportkit.tracing.sizes import SIZE_OPERATORS, B, S, Sizes, T
 
 _PRIVATE_METADATA = ("stack_trace", "from_node", "source_fn_stack", "custom")
-
-
-_OPERATORS: dict[str, Callable[..., object]] = {
-    **INFIX,
-    **FUNCTIONS,
-    "not": torch.sym_not,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "abs": operator.abs,
-    "float": torch.sym_float,
-}
 
 
 def _refuses_small_sizes(node: torch.fx.Node, sizes: Sizes) -> bool:
@@ -57,7 +45,7 @@ def _assert_guards(trace: Trace) -> None:
         name, axis = SIZE_SOURCES[value]
         return call(torch.ops.aten.sym_size.int, inputs[name], axis % inputs[name].meta["val"].ndim)
 
-    operators = {name: partial(call, function) for name, function in _OPERATORS.items()}
+    operators = {name: partial(call, function) for name, function in SIZE_OPERATORS.items()}
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for guard in trace.spec.guards:
             arguments = (fold(guard.condition, leaf, operators), f"The model needs {guard.text}.")

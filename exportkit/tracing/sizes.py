@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import TypeAlias
 
 import sympy
 import torch
 
 from exportkit.compat.tracer import FloorDiv, first_expression
-from exportkit.contract.axes import BATCH, CALL_SIZES, ENCODED, PAST, PAST_ENCODED, SEQUENCE, TOTAL
+from exportkit.contract.axes import BATCH, CALL_SIZES, ENCODED, PAST, PAST_ENCODED, SEQUENCE, TOTAL, Capacity
+from exportkit.contract.guards import FUNCTIONS, INFIX
 from exportkit.contract.port import Port
+from exportkit.contract.signature import PAST_LENGTH
 from exportkit.contract.state import GroupAxis
 
 Size: TypeAlias = sympy.Expr  # in B, S and T, or a plain int
 B, S, T = (sympy.Symbol(name, integer=True, positive=True) for name in CALL_SIZES)
 E = sympy.Symbol(ENCODED, integer=True, positive=True)
+P = sympy.Symbol(PAST_LENGTH, integer=True, nonnegative=True)  # that input's value, in a static graph
 SYMBOLS = {BATCH: B, SEQUENCE: S, TOTAL: T, PAST: T - S, ENCODED: E, PAST_ENCODED: E}
+# Those of `exportkit.contract.guards`, as a program computes them.
+SIZE_OPERATORS: dict[str, Callable[..., object]] = {
+    **INFIX,
+    **FUNCTIONS,
+    "not": torch.sym_not,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "abs": operator.abs,
+    "float": torch.sym_float,
+}
 
 
 def symbol(axis: str) -> Size:
@@ -25,6 +40,8 @@ def symbol(axis: str) -> Size:
 
 def symbolic_shape(port: Port) -> tuple[Size, ...]:
     def size(axis: int | str) -> Size:
+        if isinstance(axis, Capacity):
+            return T
         if isinstance(axis, GroupAxis):
             return FloorDiv(SYMBOLS[axis.tokens] + axis.group - 1, axis.group)
         return symbol(axis) if isinstance(axis, str) else axis

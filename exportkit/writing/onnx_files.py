@@ -29,7 +29,8 @@ _MAPPED = 16 * _PAGE  # bytes; a smaller tensor is not worth the padding
 
 def _public_outputs(graph: Graph) -> dict[str, Value]:
     outputs: dict[str, Value] = {}
-    declared = {slot.present: slot.layout.sized(BATCH, TOTAL) for slot in graph.spec.slots if slot.group > 1}
+    named = (slot for slot in graph.spec.slots if slot.group > 1 or slot.capacity)
+    declared = {slot.present: slot.layout.sized(BATCH, TOTAL) for slot in named}
     if graph.is_encoder:  # the arithmetic of its sizes would mean nothing to a reader
         declared = {port.name: port.axes for signature in graph.components.values() for port in signature.outputs}
     for name in graph.output_names:

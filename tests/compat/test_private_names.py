@@ -22,7 +22,7 @@ HOMES = {
     "_modules _non_persistent_buffers_set _parameters": ("torch.nn:Module", ALWAYS),
     "_load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks": ("torch.nn:Module", ALWAYS),
     "_load_state_dict_into_model": ("transformers.modeling_utils", ONLY_4_47),
-    "_C _check _dynamo _higher_order_ops _ops": ("torch", ALWAYS),
+    "_C _check _dispatch _dynamo _higher_order_ops _ops": ("torch", ALWAYS),
     "_disabled_torch_function_impl _get_tracing_state _set_tracing_state": ("torch:_C", ALWAYS),
     "_get_trace_graph": ("torch.jit", ALWAYS),
     "_pytree _sympy": ("torch.utils", ALWAYS),

@@ -11,7 +11,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from exportkit.lowering import mutation
+from exportkit.tracing import mutation
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import FLOAT, Emitter, dims, typed
 from exportkit.lowering.graph import extracted

@@ -1,7 +1,7 @@
 """Lower each `Attention` node: with its cache as onnxruntime's GroupQueryAttention, or to the model's own operators.
 
 The kernel is given every row at the full length, and the model's own mask as `attention_bias`. That is right for any
-padding.
+padding. With a static cache its `total_sequence_length` is the buffers' size, which it takes for an upper bound.
 """
 
 from __future__ import annotations
@@ -13,26 +13,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from exportkit.contract.state import KEY
-from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Value, dims, made_by, operands, typed
+from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Value, dims, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Attention
+from exportkit.lowering.passes.attention_cache import appended, made_from, require_only_readers
 from exportkit.lowering.passes.attention_mask import established_window
 from exportkit.lowering.rules import Refusal, Rule, itself, require
 from exportkit.targets import Kernel
 from exportkit.targets import group_query_attention as gqa
 from exportkit.tracing.sizes import B, S, T
-
-
-def _past_and_new(graph: Graph, present: Value) -> tuple[Value, Value]:
-    """Raises Refusal unless attention reads the cache just as the graph returns it: the past, then the new entries."""
-    require(not made_by(present, gqa.OP_TYPE), "it reads the cache that other attention has written")
-    joined = made_by(present, "Concat")
-    if joined and len(joined.inputs) == 2 and len(dims(present)) == 4:
-        past, new = operands(joined)
-        slot = next((slot for slot in graph.spec.growing if graph.inputs[slot.past] is past), None)
-        if slot and graph.output(slot.present) is present:
-            return past, new
-    raise Refusal("its keys or values change between the cache and attention")
 
 
 def _made_from_cache(graph: Graph, node: ir.Node) -> set[Value]:
@@ -41,16 +30,8 @@ def _made_from_cache(graph: Graph, node: ir.Node) -> set[Value]:
     The kernel writes that cache, so it can take none of them. The search ends at its own result and at later layers'.
     """
     attention, layers = Attention.of(node), graph.attention_layers
-    from_here = (each for each in layers if each.op_type == Attention.OP_TYPE and layers[each] >= layers[node])
-    ends = {value for each in from_here for value in (each.outputs[0], Attention.of(each).spelled_out)}
-    reached = {attention.key, attention.value}
-    waiting = list(reached)
-    while waiting:
-        for user in waiting.pop().consumers():
-            results = set(graph.outermost(user).outputs) - reached - ends
-            reached |= results
-            waiting += results
-    return reached
+    from_here = [each for each in graph.nodes(Attention.OP_TYPE) if layers[each] >= layers[node]]
+    return made_from(graph, (attention.key, attention.value), from_here)
 
 
 def _window(graph: Graph, attention: Attention) -> int | None:
@@ -62,7 +43,7 @@ def _window(graph: Graph, attention: Attention) -> int | None:
 
 def _check(graph: Graph, node: ir.Node) -> None:
     attention = Attention.of(node)
-    (_, key), (_, value) = _past_and_new(graph, attention.key), _past_and_new(graph, attention.value)
+    key, value = (appended(graph, present).new for present in (attention.key, attention.value))
     size = dims(key)[-1]
     require(dims(value) == dims(key), "its keys and values differ in width")
     require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
@@ -75,6 +56,8 @@ def _check(graph: Graph, node: ir.Node) -> None:
         graph.spec.splits_calls or not graph.target.appends_by_row,
         f"the {graph.target.name} kernel takes a second turn a row at a time, and this model needs the whole call",
     )
+    if graph.spec.is_static:  # the kernel leaves the unused slots as they came, and other readers count on zeros
+        require_only_readers(graph, [node])
     _window(graph, attention)
 
 
@@ -82,12 +65,14 @@ def kernel_operands(graph: Graph, node: ir.Node) -> list[tuple[Value, Value]]:
     """The past and the new entries, of the keys and of the values. Raises Refusal unless the kernel takes the node."""
     _check(graph, node)
     attention = Attention.of(node)
-    return [_past_and_new(graph, present) for present in (attention.key, attention.value)]
+    states = (appended(graph, present) for present in (attention.key, attention.value))
+    return [(state.past, state.new) for state in states]
 
 
-def _to_kernel(graph: Graph, node: ir.Node) -> None:
+def to_kernel(graph: Graph, node: ir.Node) -> None:
     g, attention = graph.g, Attention.of(node)
-    (past_key, key), (past_value, value) = _past_and_new(graph, attention.key), _past_and_new(graph, attention.value)
+    slot, past_key, key, _ = appended(graph, attention.key)
+    _, past_value, value, _ = appended(graph, attention.value)
     heads, (_, kv_heads, _, size) = dims(attention.query)[1], dims(key)
 
     def by_token(by_head: Value) -> Value:
@@ -99,7 +84,7 @@ def _to_kernel(graph: Graph, node: ir.Node) -> None:
         gqa.Input.VALUE: by_token(value),
         gqa.Input.PAST_KEY: past_key,
         gqa.Input.PAST_VALUE: past_value,
-        gqa.Input.SEQLENS_K: g.expand(g.cast(T - 1, INT32), (B,)),
+        gqa.Input.SEQLENS_K: g.expand(g.cast(graph.tokens - 1, INT32), (B,)),
         gqa.Input.TOTAL_SEQUENCE_LENGTH: g.cast(T, INT32),
         gqa.Input.ATTENTION_BIAS: attention.bias,
         gqa.Input.HEAD_SINK: attention.sink,
@@ -114,16 +99,17 @@ def _to_kernel(graph: Graph, node: ir.Node) -> None:
         kv_num_heads=kv_heads,
         scale=attention.scale,
         softcap=attention.softcap,
-        local_window_size=_window(graph, attention),
+        local_window_size=slot.window or _window(graph, attention),
+        sliding_window_cache=1 if slot.window else None,
     )
     by_head = g.swap(g.reshape(typed(output, FLOAT, (B, S, heads * size)), (B, S, heads, size)), 1, 2)
     graph.replace(node.outputs[0], g.reshape(by_head, dims(node.outputs[0])))
-    graph.replace(attention.key, present_key)
-    graph.replace(attention.value, present_value)
+    for old, new, past in ((attention.key, present_key, past_key), (attention.value, present_value, past_value)):
+        graph.replace(old, typed(new, None, dims(past if slot.capacity else old)))
 
 
 _FUSE = Rule(
-    name=gqa.FUSION, op_types=(Attention.OP_TYPE,), pattern=itself, check=_check, rewrite=_to_kernel, is_fusion=True
+    name=gqa.FUSION, op_types=(Attention.OP_TYPE,), pattern=itself, check=_check, rewrite=to_kernel, is_fusion=True
 )
 
 

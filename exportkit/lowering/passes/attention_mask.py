@@ -7,16 +7,18 @@ padded query may have no such key, and then gets another result than in eager. S
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import z3
 
-from exportkit.contract.signature import ATTENTION_MASK
+from exportkit.contract.signature import ATTENTION_MASK, PAST_LENGTH
 from exportkit.contract.spec import SLIDING_WINDOW
 from exportkit.lowering.elements import ORDINARY, Elements
 from exportkit.lowering.emitter import Value, dims
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.attention_scores import HIDDEN
 from exportkit.lowering.rules import Refusal
-from exportkit.tracing.sizes import B, S
+from exportkit.tracing.sizes import B, P, S
 from exportkit.tracing.solver import Term
 
 _FINITE = -1000 * ORDINARY  # below this, a bias absorbs the score that it is added to
@@ -28,7 +30,12 @@ class _Mask:
         elements = Elements(padding)
         self._solver = solver = elements.solver
         (row, head, query, self.key), self._inside = elements.any_index((B, *dims(bias)[1:]))
-        self.own = query + solver.term(dims(bias)[3] - S)  # the query's place among the keys
+        before = dims(bias)[3] - S
+        if graph.spec.is_static:  # the graph asserts that the call fits, and no later slot is a key
+            before = P
+            solver.facts += [solver.term(P) == elements.at(graph.inputs[PAST_LENGTH], (solver.integer(0),))]
+            self._inside += [solver.term(P) >= 0, solver.term(P + S) <= solver.total, self.key < solver.term(P + S)]
+        self.own = query + solver.term(before)  # the query's place among the keys
         self.is_real, self.key_is_real = (elements.at(padding, (row, each)) == 1 for each in (self.own, self.key))
         at_key, at_own = (elements.at(bias, (row, head, query, each)) for each in (self.key, self.own))
         self._hidden = z3.And(at_key <= at_own + HIDDEN, at_own > _FINITE)
@@ -44,11 +51,19 @@ class _Mask:
 def established_window(graph: Graph, bias: Value) -> int | None:
     """The window outside which `bias` [B or 1, heads or 1, S, T] hides all keys. Raises Refusal unless it is causal."""
     if "window" not in bias.meta:  # many layers share one mask
-        bias.meta["window"] = _proved_window(graph, _Mask(graph, bias))
+        stated = graph.spec.thresholds.get(SLIDING_WINDOW)
+        bias.meta["window"] = _proved_window(_Mask(graph, bias), [stated] if stated else [])
     return bias.meta["window"]
 
 
-def _proved_window(graph: Graph, mask: _Mask) -> int | None:
+def narrowest_window(graph: Graph, bias: Value, sizes: Sequence[int]) -> int | None:
+    """The same, for the first of these sizes that it holds for."""
+    if (key := f"window among {sizes}") not in bias.meta:
+        bias.meta[key] = _proved_window(_Mask(graph, bias), sizes)
+    return bias.meta[key]
+
+
+def _proved_window(mask: _Mask, sizes: Sequence[int]) -> int | None:
     queries = []
     if not mask.hides(mask.key > mask.own):
         queries = [mask.is_real]
@@ -56,8 +71,7 @@ def _proved_window(graph: Graph, mask: _Mask) -> int | None:
             raise Refusal("its mask is not known to be causal at every length")
         if not mask.hides(z3.Not(mask.key_is_real), *queries):
             raise Refusal("its mask is not known to hide the padding at every length")
-    window = graph.spec.thresholds.get(SLIDING_WINDOW)
-    return window if window and mask.hides(mask.key <= mask.own - window, *queries) else None
+    return next((size for size in sizes if mask.hides(mask.key <= mask.own - size, *queries)), None)
 
 
 def is_only_a_mask(graph: Graph, bias: Value) -> bool:

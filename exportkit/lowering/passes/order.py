@@ -27,6 +27,7 @@ from exportkit.lowering.passes.scans import fuse_scans, spell_out_scans
 from exportkit.lowering.passes.sizes import equate_sizes_as_floats
 from exportkit.lowering.passes.storage import store_weights
 from exportkit.lowering.passes.webgpu import avoid_flash_kernel, bar_webgpu
+from exportkit.lowering.passes.window_cache import keep_only_windows
 from exportkit.lowering.rules import Pass, Rule
 from exportkit.targets import Kernel, Target
 
@@ -50,6 +51,7 @@ STRUCTURE = (
     Step(fuse_rotations, Kernel.ROTARY),
     Step(recognise_attention),
     Step(allow_parts_if_causal),
+    Step(keep_only_windows),
     Step(fuse_attention, Kernel.ATTENTION, captured=False),
     Step(fuse_packed_attention, Kernel.ATTENTION, captured=True),
     Step(assert_without_copies, captured=True),

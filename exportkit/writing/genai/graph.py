@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import DECODER, LOGITS, POSITION_IDS
-from exportkit.contract.spec import SLIDING_WINDOW, DecoderSpec
+from exportkit.contract.spec import ATTENTION_CHUNK, SLIDING_WINDOW, DecoderSpec
 from exportkit.contract.state import CONVOLUTION, KEY, RECURRENT, VALUE, Fixed, Role, Slot
 
-_WINDOWS = (SLIDING_WINDOW, "attention-chunk")  # the thresholds that count padding as tokens
+_WINDOWS = (SLIDING_WINDOW, ATTENTION_CHUNK)  # the thresholds that count padding as tokens
 _WORDS = {KEY: "key", VALUE: "value", CONVOLUTION: "conv", RECURRENT: "recurrent"}  # as in `past_conv_names`
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")  # their output may be their input's memory
 _IN_PLACE = ("LinearAttention", "Scan", "Add", "Mul")  # right when the new state is written over the old
@@ -54,6 +54,8 @@ def why_it_cannot_run(manifest: Manifest, graph: ir.Graph) -> str | None:
     spec = manifest.spec
     if manifest.options.inputs_embeds:
         return "it feeds token ids, and this graph takes embeddings"
+    if manifest.options.cache != "dynamic":
+        return f"it can't feed the buffers of --cache {manifest.options.cache}"
     for slot in spec.slots:
         if slot.role not in _WORDS or slot.suffix or isinstance(slot.layout, Fixed) == slot.role.is_attention:
             return f"it has no state like {slot.past}"

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from exportkit.compat.torch import tree_leaves
 from exportkit.compat.tracer import Operator, decomposition, schema_of
 from exportkit.errors import ExportError
-from exportkit.tracing.program import ONE_TRACE_AT_A_TIME
+from exportkit.tracing.lock import ONE_TRACE_AT_A_TIME
 
 _CONVERSIONS = (torch.ops.aten.to.device, torch.ops.aten.to.dtype, torch.ops.aten.to.dtype_layout)
 
