@@ -11,11 +11,11 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from exportkit.tracing import mutation
 from exportkit.lowering.aten.promotion import SHORT_FLOATS
 from exportkit.lowering.emitter import FLOAT, Emitter, dims, typed
 from exportkit.lowering.graph import extracted
 from exportkit.lowering.operators import lower_operator
+from exportkit.tracing import mutation
 
 Call = namedtuple("Call", "target args kwargs result")
 

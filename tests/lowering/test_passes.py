@@ -570,10 +570,10 @@ def test_bar_webgpu_from_full_attention():
 def test_every_pass_is_tried_here():
     passes = [*(step.run for step in order.STRUCTURE), *order.storage_passes(())]
     untried = [each for each in passes if not any(each is tried for tried in globals().values())]
-    # These need a whole model, so tests/custom, tests/targets and test_encoder_decoders.py try them.
+    # These need a whole model, so tests/custom, tests/targets, tests/runtime and test_encoder_decoders.py try them.
     for_cuda = [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
     with_encoder = [order.compute_cross_state_once, order.take_pixel_mask_as_booleans, order.count_own_tokens]
-    assert set(untried) == {order.keep_cache_order, *for_cuda, *with_encoder}
+    assert set(untried) == {order.keep_cache_order, order.keep_only_windows, *for_cuda, *with_encoder}
 
 
 def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():
