@@ -8,7 +8,7 @@ from matplotlib import pyplot
 
 from benchmarks.peers import ROOT
 
-NAMES = ("speed", "generation", "whole", "cost", "quantization", "experts", "devices", "scale", "scale_int4")
+NAMES = ("speed", "generation", "whole", "cost", "quantization", "experts", "caches", "devices", "scale", "scale_int4")
 RESULTS = ROOT / "out" / "benchmarks.json"
 OURS, THEIRS = "#1f6fb2", "#9aa4ae"
 

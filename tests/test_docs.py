@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 import transformers
 import typer
 from helpers import ROOT, examples, tiny_tokenizer
@@ -40,6 +41,12 @@ def test_the_examples_of_a_page_run_in_order(page, run):
     assert blocks
     for code in blocks:
         run(code, names)
+
+
+def test_the_loop_for_a_static_cache_gives_eagers_tokens(exported):
+    model, folder = exported("mistral", cache="static", max_length=40, target="portable")
+    exec(examples("docs/caches.md")[0].replace("out/smollm2-static", folder.as_posix()), names := {})
+    assert names["ids"] == model.generate(torch.tensor([[1, 50, 60]]), max_new_tokens=8, eos_token_id=None)[0].tolist()
 
 
 @pytest.mark.slow

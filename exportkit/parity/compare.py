@@ -113,6 +113,15 @@ def _within_windows(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]
     return kept
 
 
+def handed_over(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> Memory:
+    """A copy of a graph's cache for eager, which gets back its own entries where it keeps more than a window."""
+    state, compared = {key: each.clone() for key, each in actual.items()}, _within_windows(expected, actual)
+    for key, own in expected.items():
+        if compared[key].shape != own.shape:
+            state[key] = torch.cat([own[:, :, : -compared[key].shape[2]], state[key]], dim=2)
+    return Memory(state)
+
+
 def differences(
     actual: Output, expected: Output, feed: Feed, spec: DecoderSpec, last_only: bool
 ) -> dict[str, Difference]:

@@ -14,7 +14,7 @@ from exportkit.contract.report import Divergence, ScenarioResult
 from exportkit.contract.signature import LOGITS
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import ExportError, ExportkitError, brief
-from exportkit.parity.compare import Tolerance, at, difference, differences, watched, wrong_rows
+from exportkit.parity.compare import Tolerance, at, difference, differences, handed_over, watched, wrong_rows
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.fixed_mask import take_with_fixed_mask, takes_fixed_mask
 from exportkit.parity.reference import (
@@ -118,7 +118,8 @@ class _Case:
             if self.evidence.raised:
                 return
             if index + 1 in self.swaps:
-                self.graph_caches[index + 1] = Memory({key: each.clone() for key, each in output.memory.state.items()})
+                own = self.reference.outputs[index].memory.state
+                self.graph_caches[index + 1] = handed_over(output.memory.state, own)
         if manifest and self.scenario.chunk and self.evidence.error <= self.tolerance.limit:
             first = self.scenario.steps[0]
             with self._attempting(label := f"{first.name}, in one plain call"):

@@ -62,7 +62,7 @@ def _first_states(graph: RecordedGraph, scenario: RecordedScenario) -> dict[str,
     }
 
 
-def _replay_overflow(run: RunStep, graph: RecordedGraph, length: int) -> ScenarioResult:
+def replay_overflow(run: RunStep, graph: RecordedGraph, length: int) -> ScenarioResult:
     """A step that would end one token past a static cache must raise, or give NaN where a kernel can't raise."""
     scenario, name = graph.scenarios[0], "cache-overflow"
     step = scenario.steps[0]
@@ -127,6 +127,4 @@ def replay(graphs: Graphs, graph: RecordedGraph, bound: float, widened: bool = T
     for each in graph.scenarios:
         assert graphs.decoder is not None
         results.append(_replay_scenario(graphs.decoder, graph, each, max(bound, each.tolerance) if widened else bound))
-    if graph.max_length and graph.scenarios and graphs.decoder:
-        results.append(_replay_overflow(graphs.decoder, graph, graph.max_length))
     return results

@@ -19,7 +19,7 @@ from exportkit.errors import InputError, ParityError
 from exportkit.runtime.device import DeviceSession, Held
 from exportkit.runtime.graph_file import GraphEdit, exact_activations
 from exportkit.runtime.providers import nodes_on_cpu
-from exportkit.runtime.replay import Graphs, RunStep, replay
+from exportkit.runtime.replay import Graphs, RunStep, replay, replay_overflow
 from exportkit.runtime.session import SessionSettings, open_session, open_sessions, require_onnxruntime
 
 _NO_RECORDING = (
@@ -107,6 +107,8 @@ def _recorded(folder: Path, manifest: Manifest) -> RecordedGraph | None:
 def _replayed(folder: Path, manifest: Manifest, graph: RecordedGraph, run: Graphs, settings: SessionSettings) -> Report:
     bound = graph.tolerance.cpu if settings.is_cpu else graph.tolerance.gpu
     report = Report(str(folder), "its recorded steps", bound, bound, replay(run, graph, bound))
+    if graph.max_length and run.decoder:
+        report.scenarios.append(replay_overflow(run.decoder, graph, graph.max_length))
     report.providers, report.variant = settings.names, manifest.options.variant
     if (widest := max([each.tolerance for each in graph.scenarios] + [each.tolerance for each in graph.calls])) > bound:
         report.notes.append(f"The graph's own rounding gives some scenarios a wider bound, up to {widest}.")

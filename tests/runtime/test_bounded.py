@@ -52,7 +52,7 @@ def test_generate_gives_eagers_tokens(kind, exported):
 
 
 FAMILIES = {
-    "window": ["gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "llama4_text", "gpt_neo", "zaya"],
+    "window": ["gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "llama4_text", "gpt_neo", "inkling_text"],
     "static": ["gemma3_text", "gemma4_text", "gpt_oss", "bloom", "gpt_neo", "deepseek_v3", "qwen3_next", "lfm2"],
 }
 

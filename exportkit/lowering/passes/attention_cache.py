@@ -61,4 +61,5 @@ def require_only_readers(graph: Graph, nodes: Collection[ir.Node]) -> None:
     reached = made_from(graph, [state.past for state in states], nodes) - {state.present for state in states}
     others = [each for reader in readers for each in (reader.query, reader.bias, reader.sink)]
     others += [*(state.new for state in states), *graph.g.graph.outputs]
-    require(reached.isdisjoint(others), "its cache has other readers too")
+    is_returned_once = all(list(graph.g.graph.outputs).count(state.present) == 1 for state in states)
+    require(is_returned_once and reached.isdisjoint(others), "its cache has other readers too")

@@ -278,7 +278,8 @@ def _run_of(c: Call, axis: int, start: Size, length: Size, step: int = 1) -> Nod
     _require_no_tail(c)
     places = p.counting(length) if step == 1 else p.call(aten.mul.Tensor, p.counting(length), step)
     places = places if start == 0 else p.call(aten.add.Tensor, places, p.value(start))
-    if follows_tokens(length):
+    stays_inside = start == 0 and step == 1 and isinstance(size, int) and size >= p.length
+    if follows_tokens(length) and not stays_inside:
         last = p.call(aten.sub.Tensor, p.call(aten.scalar_tensor.default, p.size(size), dtype=torch.int64), 1)
         places = p.call(aten.minimum.default, places, last)
     return p.call(aten.index_select.default, c.x, axis, places)
