@@ -74,11 +74,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Stored as the initializers `<name>.codes`, `<name>.scales` and, at 4 bits, `<name>.zeros`."""
+    """Stored as the initializers `<name>.codes`, `<name>.scales` and, if it has them, `<name>.zeros` and `.order`."""
 
     bits: int
     block: int
     parts: list[Rows]
+    scheme: str | None = None  # of the checkpoint whose codes these are. Their values are then exactly the model's
 
 
 @dataclass

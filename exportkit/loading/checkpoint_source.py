@@ -83,6 +83,7 @@ class CheckpointSource(Source):
         self._class, self._model_config = type(outline), outline.config
         plain, on_scheme = dequantized(checkpoint, self._stored or {}, outline)
         if on_scheme:
+            self.quantized = {key: each for key, each in plain.items() if each is not self._headers.get(key)}
             self._stored = self._headers = plain
         refuse_quantized_weights(self.name, self._headers, outline)
         # a from_pretrained of the model's own may read more from the folder than its tensors

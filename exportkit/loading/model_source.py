@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import transformers
 
@@ -16,6 +16,7 @@ from exportkit.loading import merging
 from exportkit.loading.computed import is_custom
 from exportkit.loading.processor import ProcessorSource
 from exportkit.loading.sentence import Sentence
+from exportkit.loading.stored import StoredTensor
 from exportkit.loading.task import (
     whole_tasks,
 )
@@ -39,6 +40,7 @@ class Source(ABC):
     model_class: type
     processor: ProcessorSource = ProcessorSource()
     sentence: Sentence | None = None  # what a sentence-transformers model has after its transformer
+    quantized: Mapping[str, StoredTensor] = {}  # the matrices that its checkpoint holds as codes, by their keys
 
     @abstractmethod
     def eager(self) -> transformers.PreTrainedModel:

@@ -310,7 +310,7 @@ class Checker:
     def of_export(self, manifest: Manifest, *, fresh: bool, recorder: Recorder | None = None) -> Report:
         """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
         tie = None
-        if manifest.options.rounds_weights:
+        if manifest.options.rounds_weights or manifest.graph.quantized:
             tie = self._tie(manifest.onnx_graphs(self.path), manifest.graph.quantized)
         findings = tie or Findings()
         if manifest.weights and not fresh:

@@ -10,7 +10,7 @@ the weight on average, where the rows of another weight lie several steps away.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -74,6 +74,7 @@ def as_listed(
     parameters, placements = dict(model.named_parameters(remove_duplicate=False)), []
     for matrix in matrices:
         start, entry = 0, listed.get(matrix.name.removesuffix(".codes"))
+        matrix = replace(matrix, is_exact=True) if entry and entry.scheme else matrix
         for part in entry.parts if entry else ():
             if part.parameter not in parameters:
                 raise InputError(

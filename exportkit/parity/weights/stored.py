@@ -1,6 +1,6 @@
 """The quantized matrices in an ONNX file, read as onnxruntime's kernels read them, and how well they fit a weight.
 
-This shares no code with the quantizer, whose work it judges. It follows the schemas of MatMulNBits and
+This shares no code with the quantizer, whose work it judges. It follows the schemas of MatMulNBits, MatMulBnb4 and
 GatherBlockQuantized. A misreading can't pass: eager is given these values, and must then agree with the kernels.
 """
 
@@ -29,6 +29,13 @@ _OTHER_QUANTIZATION = (
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "MatMulInteger", "QLinear", "QGemm", "QAttention"),
     *("QOrdered", "QMoE", "MatMulBnb4", "MatMulFpQ4", "MatMulNBits", "GatherBlockQuantized"),
 )
+_FP4 = (0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0)  # in twelfths. The highest bit is the sign
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_LEVELS = {0: tuple(each / sign for sign in (12, -12) for each in _FP4), 1: _NF4}  # by MatMulBnb4's quant_type
 
 
 class Fit(NamedTuple):
@@ -43,7 +50,7 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Codes:
-    """A matrix in memory. A value is (code - zero) * scale."""
+    """A matrix in memory. A value is (code - zero) * scale, or with `levels`, levels[code] * scale."""
 
     packed: Tensor  # uint8 [rows, bytes], low bits first
     packed_bits: int
@@ -51,15 +58,20 @@ class Codes:
     block: int
     scales: Tensor  # [rows, blocks], in the graph's own precision
     zeros: Tensor  # [rows, blocks]
+    levels: Tensor | None = None
+    order: Tensor | None = None  # the matrix's column for each place in a row of codes
+    is_exact: bool = False  # no code counts as nearest unless each value of its row is the weight's own
 
     def _blocks(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Codes and values [rows, blocks, block], and scales [rows, blocks, 1]."""
         scales, codes = self.scales[rows, :, None].float(), _unpacked(self.packed[rows], self.packed_bits)
         codes = _in_blocks(codes, scales.shape[1], self.block)
-        return codes, (codes - self.zeros[rows, :, None].float()).mul_(scales), scales
+        numbers = codes - self.zeros[rows, :, None].float() if self.levels is None else self.levels[codes.int()]
+        return codes, numbers.mul_(scales), scales
 
     def values(self, rows: slice, width: int) -> Tensor:
-        return self._blocks(rows)[1].flatten(1)[:, :width]
+        values = self._blocks(rows)[1].flatten(1)
+        return values[:, :width] if self.order is None else values.index_select(1, self.order.argsort()[:width])
 
     def fit(self, start: int, weights: Tensor) -> Fit:
         """Of the rows from `start` on."""
@@ -68,6 +80,7 @@ class Codes:
 
     def _fit(self, rows: slice, weights: Tensor) -> Fit:
         codes, values, scales = self._blocks(rows)
+        weights = weights if self.order is None else weights.index_select(1, self.order)
         errors = _in_blocks(weights - values.flatten(1)[:, : weights.shape[1]], *codes.shape[1:])
         kind, steps = torch.finfo(self.scales.dtype), scales.abs()
         # A quantizer may pick the codes first, and round the scale to the graph's precision after.
@@ -76,6 +89,9 @@ class Codes:
         nearest = ((upwards <= allowed) | (codes == 2**self.bits - 1)) & ((upwards >= -allowed) | (codes == 0))
         error = errors.square().sum((1, 2))
         drift = (error / (steps.square().sum((1, 2)) * self.block).clamp(min=1e-36)).sqrt()
+        if self.is_exact:
+            is_equal = (errors == 0).flatten(1).all(1)
+            return Fit(drift, is_equal, is_equal, error, weights.square().sum(1))
         return Fit(drift, nearest.flatten(1).all(1), nearest[:, 0, 0], error, weights.square().sum(1))
 
 
@@ -96,8 +112,8 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
     return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1).flatten(1)
 
 
-def _loaded(tensor: ir.TensorProtocol, count: int, rows: slice) -> Tensor:
-    """A copy of these of its `count` rows. Tensors of 4-bit types come unpacked and unsigned."""
+def _loaded(tensor: ir.TensorProtocol, count: int, rows: slice = slice(None)) -> Tensor:
+    """A copy of some of its `count` rows. Tensors of 4-bit types come unpacked and unsigned."""
     array = np.array(tensor.numpy().reshape(count, -1)[rows])
     if tensor.dtype.bitwidth == 4:
         offset = _SIGNED_ZERO if tensor.dtype == ir.DataType.INT4 else 0
@@ -120,6 +136,9 @@ class StoredMatrix:
     codes: ir.TensorProtocol
     scales: ir.TensorProtocol
     zeros: ir.TensorProtocol | None
+    levels: tuple[float, ...] | None = None  # with them, a byte has its first code in the high bits
+    order: ir.TensorProtocol | None = None
+    is_exact: bool = False  # it is said to be carried over from the checkpoint
 
     def takes_width(self, width: int) -> bool:
         return width == self.width if self.width else math.ceil(width / self.block) * self.rows == self.scales.size
@@ -134,7 +153,11 @@ class StoredMatrix:
             zeros = _loaded(self.zeros, self.rows, rows)
             if self.zeros.dtype == ir.DataType.UINT8:
                 zeros = _unpacked(zeros, self.bits)[:, : scales.shape[1]]
-        return Codes(_loaded(self.codes, self.rows, rows), packed_bits, self.bits, self.block, scales, zeros)
+        codes, levels = _loaded(self.codes, self.rows, rows), None
+        if self.levels:
+            codes, levels = codes << 4 | codes >> 4, torch.tensor(self.levels, dtype=torch.float32)
+        order = None if self.order is None else _loaded(self.order, 1)[0]
+        return Codes(codes, packed_bits, self.bits, self.block, scales, zeros, levels, order, self.is_exact)
 
 
 @dataclass
@@ -150,13 +173,35 @@ def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None else ir.convenience.get_const_tensor(value)
 
 
+def _own_order(node: ir.Node) -> ir.TensorProtocol | None:
+    """We reorder a product's inputs by a Gather on `<name>.order`. Any other Gather is a part of the model."""
+    gather = node.inputs[0].producer() if node.inputs[0] else None
+    order = _constant(gather.inputs[1]) if gather and gather.op_type == "Gather" else None
+    if order is None or not str(order.name).endswith(".order"):
+        return None
+    places = _loaded(order, 1)[0].sort().values.long()
+    return order if torch.equal(places, torch.arange(node.attributes.get_int("K", 0))) else None
+
+
+def _own_levels(node: ir.Node) -> StoredMatrix | None:
+    """We write MatMulBnb4 only with a checkpoint's own codes. Another tool's rounding to these levels is not judged."""
+    setting, (codes, scales) = node.attributes.get_int, map(_constant, node.inputs[1:3])
+    rows, width, block = setting("N", 0), setting("K", 0), setting("block_size", 0)
+    if codes is None or scales is None or not str(codes.name).endswith(".codes") or min(rows, width, block) < 1:
+        return None
+    levels = _LEVELS.get(setting("quant_type", -1))
+    if levels is None or width % block or not setting("transB", 1):
+        return None
+    return StoredMatrix(str(codes.name), "product", rows, width, 4, block, codes, scales, None, levels, is_exact=True)
+
+
 def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
     """None for the forms that are not read: weights that are computed, reordered, prepacked, or of floating point."""
     is_table, setting = node.op_type == "GatherBlockQuantized", node.attributes.get_int
-    first, second, scale_input, zero_input, order = (*node.inputs, None, None)[:5]
+    first, second, scale_input, zero_input, groups = (*node.inputs, None, None)[:5]
     data = first if is_table else second
     codes, scales, zeros = _constant(data), _constant(scale_input), _constant(zero_input)
-    if codes is None or scales is None or (zeros is None) != (zero_input is None) or order is not None:
+    if codes is None or scales is None or (zeros is None) != (zero_input is None) or groups is not None:
         return None
     bits, block = setting("bits", 4) if codes.dtype == ir.DataType.UINT8 else 4, setting("block_size", 128)
     readable = (
@@ -171,7 +216,8 @@ def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
         return None
     rows = codes.shape.numpy()[0] if is_table else setting("N", 0)
     use: Use = "lookup" if is_table else "product"
-    return StoredMatrix(str(codes.name), use, rows, setting("K"), bits, block, codes, scales, zeros)
+    order = None if is_table else _own_order(node)
+    return StoredMatrix(str(codes.name), use, rows, setting("K"), bits, block, codes, scales, zeros, order=order)
 
 
 def _own_table(node: ir.Node) -> StoredMatrix | None:
@@ -204,6 +250,8 @@ def read_contents(files: Iterable[Path]) -> Contents:
             matrix = None
             if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
                 matrix = _kernel_matrix(node)
+            elif node.op_type == "MatMulBnb4":
+                matrix = _own_levels(node)
             elif node.op_type == "Gather":
                 matrix = _own_table(node)
             if matrix:
