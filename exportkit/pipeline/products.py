@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,12 +17,15 @@ from exportkit.contract.options import GraphOptions
 from exportkit.contract.spec import DecoderSpec
 from exportkit.loading.fingerprints import fingerprints, read_in_part
 from exportkit.loading.source import Source
-from exportkit.loading.weights import Skeleton, Weight
+from exportkit.loading.weights import Skeleton, Storage, Weight
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.order import run_passes, storage_passes
 from exportkit.lowering.rules import Pass
 from exportkit.parity.sessions import for_checking
 from exportkit.precision.branches import move_constants_into_branches
+from exportkit.precision.carrier import Carrier, dequantizing_all
+from exportkit.precision.nbits import store_in_blocks
+from exportkit.precision.products import respell_products
 from exportkit.runtime.flat import FlatRunner
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.runner import Runner
@@ -78,6 +82,8 @@ class Traced:
         progress.step("Writing the program")
         save_pt2(self.trace, _embedding(job, self.skeleton), job.folder)
         manifest = job.manifest(self.trace.spec, GraphFacts(notes=list(self.trace.notes)))
+        if job.source.quantized:
+            manifest.graph.notes.append(dequantizing_all(job.options, "a .pt2 program has no kernel for them"))
         manifest.weights = fingerprints(self.skeleton, read_in_part(self.skeleton))
         return manifest
 
@@ -96,9 +102,25 @@ class Lowered:
     def graphs(self) -> list[Graph]:
         return [self.graph, self.encoder] if self.encoder else [self.graph]
 
-    def store(self, job: Job, precision: Sequence[Pass] = ()) -> None:
-        """Write the graph's files, unless that is done."""
+    def respell(self) -> None:
+        """So that every plain product with a weight can get another storage."""
+        for graph in self.graphs:
+            run_passes(graph, [respell_products])
+
+    def carry(self, job: Job) -> list[Pass]:
+        """The passes that keep a quantized checkpoint's codes, in fp16 products where the storage so far is fp16."""
+        if not job.source.quantized:
+            return []
+        self.respell()
+        in_half = {weight for weight, storage in self.graph.storage.items() if storage is Storage.FP16}
+        carrier = Carrier(self.graphs, self.traced.skeleton, job.source)
+        carrier.apply_to(self.graphs)
+        return [partial(store_in_blocks, calibration=None, in_half=in_half, carried=carrier.carried)]
+
+    def store(self, job: Job, precision: Sequence[Pass] | None = None) -> None:
+        """Write the graph's files, unless that is done. Without the passes of a `precision`, nothing is rounded."""
         if not self.is_stored:
+            precision = self.carry(job) if precision is None else precision
             for graph in self.graphs:
                 run_passes(graph, storage_passes(precision))
             progress.step("Writing the weights")
@@ -110,6 +132,8 @@ class Lowered:
             if self.encoder:
                 self.graph.spec = replace(self.graph.spec, encoder=self.encoder.spec.encoder)
                 self.graph.facts.include(self.encoder.facts)
+            if any(each.bits == 2 for each in self.graph.facts.quantized.values()):
+                self.graph.facts.min_onnxruntime = job.options.runs_on.newest_need
             self.is_stored = True
 
     def runner(self, job: Job) -> Runner:
@@ -121,7 +145,7 @@ class Lowered:
         """With the fingerprints of the weights whose change the scenarios could miss."""
         self.store(job)
         manifest, skeleton = job.manifest(self.graph.spec, self.graph.facts), self.traced.skeleton
-        if job.options.rounds_weights:
+        if job.options.rounds_weights or manifest.graph.quantized:
             progress.step("Taking the weights' fingerprints")
             manifest.weights = fingerprints(skeleton, self.used)
         else:

@@ -21,8 +21,8 @@ from exportkit.lowering.translate import translate
 from exportkit.parity.compare import TOLERANCE
 from exportkit.pipeline.products import Job, Lowered, Probed, Product, Traced
 from exportkit.pipeline.rounding import Measure, calibration_inputs, quality_measure
+from exportkit.precision.carrier import Carrier
 from exportkit.precision.half import choose_half, measure_ranges
-from exportkit.precision.products import respell_products
 from exportkit.precision.quantizer import Quantizer
 from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import probe
@@ -88,24 +88,21 @@ def _translate(job: Job, traced: Traced) -> Lowered:
     return _lower_for_target(job, lowered) if job.options.runs_on.is_standard else lowered
 
 
-def _respell(lowered: Lowered) -> None:
-    for graph in lowered.graphs:
-        run_passes(graph, [respell_products])
-
-
 def _halve(job: Job, lowered: Lowered) -> Lowered:
-    _respell(lowered)
+    lowered.respell()
     progress.step("Measuring the range of the activations")
     ranges = measure_ranges(lowered.traced.skeleton, calibration_inputs(job, lowered))
-    lowered.store(job, [choose_half(lowered.graphs, ranges)])
+    halve = choose_half(lowered.graphs, ranges)
+    lowered.store(job, [*lowered.carry(job), halve])
     return lowered
 
 
 def _quantize(job: Job, lowered: Lowered) -> Lowered:
-    _respell(lowered)
+    lowered.respell()
     with tempfile.TemporaryDirectory(dir=job.folder.parent) as scratch:
         inputs = cache(partial(calibration_inputs, job, lowered))
-        quantizer = Quantizer(lowered.graphs, lowered.traced.skeleton, inputs, Path(scratch))
+        carrier = Carrier(lowered.graphs, lowered.traced.skeleton, job.source)
+        quantizer = Quantizer(lowered.graphs, lowered.traced.skeleton, inputs, Path(scratch), carrier)
         lowered.store(job, quantizer.apply_to(lowered.graphs))
         if job.options.max_kl is None:
             return lowered
@@ -126,7 +123,7 @@ def _within_budget(job: Job, lowered: Lowered, quantizer: Quantizer, measure: Me
                 Report("", job.source.name, *TOLERANCE["fp32"], quality=quality, max_kl=budget),
             )
         lowered = FUSED.run(job, STANDARD.run(job, lowered.traced))
-        _respell(lowered)
+        lowered.respell()
         lowered.store(job, quantizer.apply_to(lowered.graphs))
 
 

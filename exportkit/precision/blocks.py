@@ -18,20 +18,25 @@ class Blocks(NamedTuple):
 
     codes: Tensor  # uint8 [..., blocks, block * bits / 8]
     scales: Tensor  # float [..., blocks]
-    zeros: Tensor | None  # uint8 [..., blocks / 2]; 8-bit blocks are symmetric about 128
+    zeros: Tensor | None  # uint8 [..., blocks * bits / 8]; our 8-bit blocks are symmetric about 128
 
 
 def _padded(weights: Tensor) -> Tensor:
     return functional.pad(weights, (0, -weights.shape[-1] % BLOCK))
 
 
-def _nibbles(values: Tensor) -> Tensor:
-    values = functional.pad(values, (0, values.shape[-1] % 2)).to(torch.uint8)
-    return values[..., ::2] | (values[..., 1::2] << 4)
+def packed(values: Tensor, bits: int) -> Tensor:
+    """Along the last axis, from each byte's lowest bits on."""
+    count = 8 // bits
+    values = functional.pad(values, (0, -values.shape[-1] % count)).to(torch.uint8)
+    result = values[..., ::count]
+    for place in range(1, count):
+        result = result | (values[..., place::count] << (place * bits))
+    return result
 
 
-def _from_nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+def _from_nibbles(pairs: Tensor) -> Tensor:
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 
 
 def restored(blocks: Blocks, width: int) -> Tensor:
@@ -89,4 +94,6 @@ def to_4_bits(weights: Tensor, spreads: list[Tensor]) -> Blocks:
             codes.append((steps.round() + zero).T)
             scales.append(scale)
             zeros.append(zero)
-    return Blocks(_nibbles(torch.stack(codes, dim=1)), torch.stack(scales, dim=1), _nibbles(torch.stack(zeros, dim=1)))
+    return Blocks(
+        packed(torch.stack(codes, dim=1), 4), torch.stack(scales, dim=1), packed(torch.stack(zeros, dim=1), 4)
+    )

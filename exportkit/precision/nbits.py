@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -21,13 +22,15 @@ from exportkit.lowering.tensors import StreamedTensor, weight_of
 from exportkit.precision.blocks import BLOCK, Blocks, to_8_bits
 from exportkit.precision.branches import branch_by_expert
 from exportkit.precision.calibrate import Calibration
+from exportkit.precision.carried import Carried, Form
 from exportkit.precision.half import to_half
 from exportkit.precision.stacks import Expert, experts_of, whole
 from exportkit.precision.streaming import chunks_of
 from exportkit.precision.uses import lookups, replace_lookups
 
 _UINT8 = ir.DataType.UINT8
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level for its fast integer kernels
+_EXACT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4  # MatMulNBits' accuracy_level. The second has the fast kernels
+_QUANT_TYPES = {"fp4": 0, "nf4": 1}  # of MatMulBnb4
 _IN_BLOCKS = (Storage.INT4, Storage.INT8)
 
 Matrices = tuple[Matrix, ...]  # one below the other
@@ -39,58 +42,74 @@ def _rows(matrix: Matrix) -> Rows:
     return Rows(whole(weight).name, matrix.shape[0], matrix.transposed, expert)
 
 
+class _Stored(NamedTuple):
+    form: Form
+    codes: Value
+    scales: Value
+    zeros: Value | None
+    order: Value | None
+
+
 @dataclass
 class _Store:
     graph: Graph
-    calibration: Calibration
+    calibration: Calibration | None
     in_half: Set[Weight]
-    _stored: dict[Matrices, list[Value]] = field(default_factory=dict)
+    carried: Mapping[Weight, Carried]
+    _stored: dict[Matrices, _Stored] = field(default_factory=dict)
 
     def has(self, weight: Weight) -> bool:
         return self.graph.storage.get(weight) in _IN_BLOCKS
 
     def _blocks(self, matrix: Matrix) -> Iterable[Blocks]:
-        if self.graph.storage[matrix.weight] is Storage.INT4:
+        if matrix.weight in self.carried:
+            return self.carried[matrix.weight].blocks()
+        if self.calibration and self.graph.storage[matrix.weight] is Storage.INT4:
             return self.calibration.four_bit_blocks(matrix.weight)
         return (to_8_bits(part) for _, part in chunks_of(matrix))
 
-    def stored(self, name: str, matrices: Matrices) -> list[Value]:
-        """Initializers for the codes, the scales and, at 4 bits, the zeros."""
-        if matrices in self._stored:
-            return self._stored[matrices]
-        graph, storage = self.graph, self.graph.storage[matrices[0].weight]
+    def stored(self, name: str, matrices: Matrices) -> _Stored:
+        if matrices not in self._stored:
+            self._stored[matrices] = self._initializers(name, matrices)
+        return self._stored[matrices]
+
+    def _initializers(self, name: str, matrices: Matrices) -> _Stored:
+        graph, weights = self.graph, [matrix.weight for matrix in matrices]
+        carried = [self.carried[weight] for weight in weights if weight in self.carried]
+        form = carried[0].form if carried else Form(graph.storage[weights[0]].value, BLOCK)
+        has_zeros = any(each.has_zeros for each in carried) if carried else form.bits == 4
+        is_half = self.in_half >= set(map(whole, weights)) and all(each.fits_half for each in carried)
         rows = (sum(matrix.shape[0] for matrix in matrices), *matrices[0].shape[1:-1])
 
         def initializer(field: str, dtype: ir.DataType, *shape: int) -> Value:
             def chunks() -> Iterator[np.ndarray]:
                 return (getattr(part, field).numpy() for matrix in matrices for part in self._blocks(matrix))
 
-            return graph.g.initializer(f"{name}.{field}", StreamedTensor(chunks, dtype, (*rows, *shape)))
+            sizes = (*rows, *shape) if form.levels == "integer" else (math.prod((*rows, *shape)),)
+            return graph.g.initializer(f"{name}.{field}", StreamedTensor(chunks, dtype, sizes))
 
-        graph.facts.quantized[name] = QuantizedMatrix(storage.value, BLOCK, list(map(_rows, matrices)))
-        count = math.ceil(matrices[0].shape[-1] / BLOCK)
-        scales = HALF if all(whole(matrix.weight) in self.in_half for matrix in matrices) else FLOAT
-        stored = [initializer("codes", _UINT8, count, BLOCK * storage // 8), initializer("scales", scales, count)]
-        if storage is Storage.INT4:
-            stored.append(initializer("zeros", _UINT8, math.ceil(count / 2)))
-        self._stored[matrices] = stored
-        return stored
+        graph.facts.quantized[name] = QuantizedMatrix(form.bits, form.block, list(map(_rows, matrices)), form.scheme)
+        count = math.ceil(matrices[0].shape[-1] / form.block)
+        order = np.frombuffer(form.order, np.int32) if form.order else None
+        return _Stored(
+            form,
+            initializer("codes", _UINT8, count, form.block * form.bits // 8),
+            initializer("scales", HALF if is_half else FLOAT, count),
+            initializer("zeros", _UINT8, math.ceil(count * form.bits / 8)) if has_zeros else None,
+            None if order is None else graph.g.initializer(f"{name}.order", ir.Tensor(order)),
+        )
 
     def product(self, g: Emitter, x: Value, name: str, matrices: Matrices, shape: Dims | None = None) -> Value:
-        codes, scales, *zeros = self.stored(name, matrices)
-        product = g.op(
-            f"{MICROSOFT}::MatMulNBits",
-            to_half(g, x) if scales.dtype == HALF else x,
-            codes,
-            scales,
-            *zeros,
-            shape=shape,
-            K=matrices[0].shape[1],
-            N=dims(codes)[0],
-            bits=self.graph.facts.quantized[name].bits,
-            block_size=BLOCK,
-            accuracy_level=_INT8_ACTIVATIONS,
-        )
+        form, codes, scales, zeros, order = self.stored(name, matrices)
+        x = to_half(g, x) if scales.dtype == HALF else x
+        if order:  # the kernel's own g_idx input would rule out its fast paths
+            x = g.op("Gather", x, order, axis=-1, shape=x.meta.get("dims"))
+        outputs = sum(matrix.shape[0] for matrix in matrices)
+        emit = partial(g.op, shape=shape, K=matrices[0].shape[1], N=outputs, block_size=form.block)
+        if form.levels != "integer":
+            return emit(f"{MICROSOFT}::MatMulBnb4", x, codes, scales, quant_type=_QUANT_TYPES[form.levels])
+        level = _INT8_ACTIVATIONS if self.graph.options.quantize else _EXACT_ACTIVATIONS
+        product = emit(f"{MICROSOFT}::MatMulNBits", x, codes, scales, zeros, bits=form.bits, accuracy_level=level)
         return g.cast(product, FLOAT)
 
     def expert_product(self, experts: list[Expert], transposed: bool, g: Emitter, x: Value, index: int) -> Value:
@@ -102,8 +121,8 @@ class _Store:
         return g.op("MatMul", x, g.initializer(expert.name + ("" if transposed else ".T"), tensor))
 
 
-def _dequantized(stored: list[Value], width: int, g: Emitter, indices: Value) -> Value:
-    codes, scales = stored
+def _dequantized(stored: _Stored, width: int, g: Emitter, indices: Value) -> Value:
+    codes, scales = stored.codes, stored.scales
     centred = g.math("Sub", g.op("Gather", codes, indices, axis=0), 128, dtype=FLOAT)
     scale = g.op("Unsqueeze", g.cast(g.op("Gather", scales, indices, axis=0), FLOAT), g.const([-1]))
     blocks = g.op("Mul", centred, scale)
@@ -112,12 +131,14 @@ def _dequantized(stored: list[Value], width: int, g: Emitter, indices: Value) ->
     return g.op("Slice", rows, g.const([0]), g.const([width]), g.const([-1])) if width % BLOCK else rows
 
 
-def store_in_blocks(graph: Graph, calibration: Calibration, in_half: Set[Weight]) -> bool:
+def store_in_blocks(
+    graph: Graph, calibration: Calibration | None, in_half: Set[Weight], carried: Mapping[Weight, Carried]
+) -> bool:
     """For each weight whose storage is 4 or 8 bits. A tied table's blocks serve its lookup and its product.
 
-    Those `in_half` get fp16 scales, and their products run in fp16.
+    Those `in_half` get fp16 scales, and their products run in fp16. Those `carried` keep their checkpoint's codes.
     """
-    store = _Store(graph, calibration, in_half)
+    store = _Store(graph, calibration, in_half, carried)
     for node in graph.nodes(Linear.OP_TYPE):
         linear, result = Linear.of(node), node.outputs[0]
         if graph.storage_of(linear.weights[0]) in _IN_BLOCKS:

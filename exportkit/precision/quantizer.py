@@ -11,6 +11,7 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Pass
 from exportkit.precision.allocation import Allocation
 from exportkit.precision.calibrate import Calibration
+from exportkit.precision.carrier import Carrier
 from exportkit.precision.half import fitting_half, halve, measure_ranges
 from exportkit.precision.nbits import store_in_blocks
 from exportkit.precision.stacks import whole
@@ -21,10 +22,14 @@ from exportkit.tasks.batches import Batch
 class Quantizer:
     """Calibrates once. `allocation` may then be raised, and applied to other graphs of the same skeleton."""
 
-    def __init__(self, graphs: Sequence[Graph], skeleton: Skeleton, inputs: Callable[[], Batch], scratch: Path) -> None:
+    def __init__(
+        self, graphs: Sequence[Graph], skeleton: Skeleton, inputs: Callable[[], Batch], scratch: Path, carrier: Carrier
+    ) -> None:
         """`inputs` gives what to calibrate on. The 4-bit blocks wait in `scratch` until they are written."""
         uses, options = compressible(graphs), graphs[0].options
         weights = {matrix.weight: each.is_table for each in uses for matrix in each.matrices}
+        weights = {weight: is_table for weight, is_table in weights.items() if weight not in carrier.carried}
+        self._carrier = carrier
         self._products = [weight for weight, is_table in weights.items() if not is_table]
         self._is_calibrated = options.quantize == "int4" or options.max_kl is not None
         self._calibration = Calibration(skeleton, scratch)
@@ -41,13 +46,15 @@ class Quantizer:
         """The passes are for each of them. The first gets the notes."""
         for each in graphs:
             each.storage = dict(self.allocation.storage)
+        self._carrier.apply_to(graphs)
         graph = graphs[0]
         note_incompressible(graphs)
         if self._is_calibrated:
             unseen = (whole(weight) for weight in self._products if weight not in self.allocation.costs)
             note_kept(graph, dict.fromkeys(unseen), "8 bits", UNSEEN)
-        graph.note(f"Of the matrices' weights: {self.allocation}.")
-        in_blocks = partial(store_in_blocks, calibration=self._calibration)
+        if self.allocation.storage:
+            graph.note(f"Of the {'other ' if self._carrier.carried else ''}matrices' weights: {self.allocation}.")
+        in_blocks = partial(store_in_blocks, calibration=self._calibration, carried=self._carrier.carried)
         if self._ranges is None:
             return [partial(in_blocks, in_half=set())]
         return [partial(in_blocks, in_half=fitting_half(graphs, self._ranges)), partial(halve, ranges=self._ranges)]

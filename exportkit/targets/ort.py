@@ -13,8 +13,10 @@ ORT = Target(
             Kernel.FULL_ATTENTION,
             Kernel.LINEAR_ATTENTION,
             Kernel.BLOCK_PRODUCT,
+            Kernel.LEVELS_PRODUCT,
         }
     ),
     oldest_onnxruntime="1.23",
     needs_newer={"GroupQueryAttention": "1.32", "LinearAttention": "1.32", "MultiHeadAttention": "1.32"},
+    has_two_bits=True,
 )

@@ -23,6 +23,7 @@ class Kernel(enum.Enum):
     FULL_ATTENTION = ("MultiHeadAttention",)  # without a growing cache
     LINEAR_ATTENTION = ("LinearAttention",)
     BLOCK_PRODUCT = ("MatMulNBits",)  # which --quantize needs
+    LEVELS_PRODUCT = ("MatMulBnb4",)  # for bitsandbytes' codes
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Target:
     oldest_onnxruntime: str  # also decides for which types the standard operators are taken to have a kernel
     needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
     default_dtype: Literal["fp32", "fp16"] = "fp32"
+    has_two_bits: bool = False  # its MatMulNBits takes codes of 2 bits, from the newest version that it needs
     for_browsers: bool = False  # its graphs are right on WebGPU, and its folder is one for transformers.js
     # Its attention takes no bias, so each row's real tokens are packed, and its mask may keep one length throughout.
     captures_graphs: bool = False

@@ -11,12 +11,13 @@ import onnx_ir as ir
 from exportkit.lowering.emitter import dims, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Linear
+from exportkit.lowering.tensors import weight_of
 
 _LARGE = 2**21  # bytes; from here on, splitting the result costs more than the extra call
 
 
 def _groups(graph: Graph) -> list[list[ir.Node]]:
-    """The small products that share their input, their weights' orientation and their storage."""
+    """The small products that share their input, and their weights' orientation, storage and form of codes."""
     groups = defaultdict(list)
     for node in graph.nodes(Linear.OP_TYPE):
         linear = Linear.of(node)
@@ -24,7 +25,7 @@ def _groups(graph: Graph) -> list[list[ir.Node]]:
         storage = graph.storage_of(weight)
         is_shared = len(weight.uses()) > 1  # and so must stay one tensor
         if not is_shared and math.prod(dims(weight)) * storage // 8 < _LARGE:
-            groups[linear.x, linear.transposed, storage].append(node)
+            groups[linear.x, linear.transposed, storage, graph.forms.get(weight_of(weight))].append(node)
     return [nodes for nodes in groups.values() if len(nodes) > 1]
 
 
