@@ -247,3 +247,10 @@ def test_only_quantized_variants_keep_the_codes(ordered, out):
     assert (len(forms(out, "fp32")), len(forms(out, "q4"))) == (0, 7)
     assert note_with(result, "not a quantized one").startswith("fp32: ")
     assert result.reports["q4"].quality.kl > 0
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("writer", [Gptq(desc_act=True, sym=False), Gptq(8, -1, sym=False), Awq(16)], ids=str)
+def test_carried_codes_are_right_on_webgpu(writer, tmp_path, out):
+    exportkit.export(saved(tmp_path, writer)[0], out, target="web")
+    assert_all_passed(exportkit.verify(out, provider="webgpu"))

@@ -178,3 +178,9 @@ def test_an_expert_with_few_tokens_or_none_beats_plain_rounding(tmp_path):
         )
         assert ours < 0.7 * theirs
         assert calibration.costs[expert][Storage.INT4] > calibration.costs[expert][Storage.INT8] > 0
+
+
+@pytest.mark.interop
+def test_experts_are_right_on_webgpu(mixture, out):
+    for variant in exportkit.export(mixture[0], out, target="web", variant=["q8", "q4"]).reports:
+        assert exportkit.check(out, provider="webgpu", variant=variant, scenarios="second-turn").passed
