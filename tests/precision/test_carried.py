@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import pytest
+import torch
 from faults import rewrite
 from helpers import assert_all_passed, assert_close, constants, graph_of, operators, tokens
 from onnx import numpy_helper
@@ -14,6 +15,8 @@ from safetensors.torch import load_file
 
 import exportkit
 from exportkit.contract.manifest import Manifest
+from exportkit.contract.options import GraphOptions
+from exportkit.loading.codes import Codes, Coding
 from exportkit.precision import carried
 from models.tiny import tiny_model
 
@@ -119,7 +122,7 @@ def test_the_graph_is_matched_without_its_manifest(ordered, tmp_path):
     ("writer", "options", "form"),
     [
         (BitsAndBytes(double_quant=True), {}, (4, 64)),
-        (Compressed(8, strategy="channel", symmetric=False, packed=False), {}, (8, 64)),
+        pytest.param(Compressed(8, strategy="channel", symmetric=False, packed=False), {}, (8, 64), marks=slow),
         pytest.param(BitsAndBytes("fp4", blocksize=256), {"dtype": "fp16"}, (4, 64), marks=slow),
         pytest.param(Awq(), {"target": "web"}, (4, 32), marks=slow),
         pytest.param(Awq(16), {"target": "cuda"}, (4, 16), marks=slow),
@@ -169,6 +172,26 @@ def test_experts_and_other_layouts(model_type, writer, options, tmp_path, out):
     assert set(forms(out)) == {name for name in matrices if not name.endswith(".gate.weight")}
     if not options:
         assert_runs_as(out, model)
+
+
+@dataclass
+class Given:
+    """One row of 32 codes."""
+
+    coding: Coding
+    zero: int
+    shape = (1, 32)
+
+    def codes(self, rows):
+        return Codes(torch.arange(32, dtype=torch.uint8)[None] % 16, torch.ones(1, 1), torch.tensor([[self.zero]]))
+
+
+def test_a_zero_point_beyond_the_codes_widens_them():
+    wide = carried.carry([Given(Coding("GPTQ", "integer", 4, 32), 16)], GraphOptions())
+    ((codes, _, zeros),) = wide.blocks()
+    assert (wide.form.bits, wide.has_zeros, zeros.item(), codes.flatten().tolist()) == (8, True, 16, [*range(16)] * 2)
+    with pytest.raises(carried.NotCarried, match="zero point"):
+        carried.carry([Given(Coding("GPTQ", "integer", 8, 32), 256)], GraphOptions())
 
 
 @dataclass

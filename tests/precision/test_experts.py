@@ -184,3 +184,12 @@ def test_an_expert_with_few_tokens_or_none_beats_plain_rounding(tmp_path):
 def test_experts_are_right_on_webgpu(mixture, out):
     for variant in exportkit.export(mixture[0], out, target="web", variant=["q8", "q4"]).reports:
         assert exportkit.check(out, provider="webgpu", variant=variant, scenarios="second-turn").passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["ort", "portable"])
+def test_a_flat_stack_is_halved(target, out):
+    exportkit.export(model := tiny_model("dbrx"), out, dtype="fp16", target=target, check=False)
+    stacks = [each for name, each in constants(graph_of(out).graph).items() if ".experts." in name]
+    assert {(each.data_type, len(each.dims)) for each in stacks} == {(onnx.TensorProto.FLOAT16, 3)}
+    assert_all_passed(exportkit.check(out, model, **QUICK))
