@@ -18,6 +18,7 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.options import GraphOptions
 from exportkit.loading.codes import Codes, Coding
 from exportkit.precision import carried
+from exportkit.system import resources
 from models.tiny import tiny_model
 
 slow = pytest.mark.slow
@@ -172,6 +173,27 @@ def test_experts_and_other_layouts(model_type, writer, options, tmp_path, out):
     assert set(forms(out)) == {name for name in matrices if not name.endswith(".gate.weight")}
     if not options:
         assert_runs_as(out, model)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model_type", "writer", "options"),
+    [
+        ("mixtral", Gptq(desc_act=True, sym=False), {}),
+        ("mixtral", Gptq(2, desc_act=True), {"quantize": "int8"}),
+        ("gpt2", BitsAndBytes(), {}),
+    ],
+    ids=str,
+)
+def test_a_large_models_check_confirms_them_too(model_type, writer, options, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(resources, "_LARGE_MODEL", 0)
+    assert exportkit.export(saved(tmp_path, writer, model_type)[0], out, **options).report.passed
+
+    def plant(surgeon):
+        tensor = constants(surgeon.graph)[f"{next(iter(Manifest.read(out).graph.quantized))}.scales"]
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(1 + 1e-6), tensor.name))
+
+    assert [each.name for each in exportkit.check(rewrite(out, plant), **QUICK).failures] == ["weights"]
 
 
 @dataclass
