@@ -10,7 +10,7 @@ from helpers import copy_of, save_checkpoint
 
 import exportkit
 from exportkit.loading.fingerprints import changed_weights, fingerprints
-from exportkit.loading.weights import Skeleton
+from exportkit.loading.weights import Matrix, Skeleton
 from exportkit.parity import checker
 from exportkit.pipeline import blame
 from exportkit.precision import blocks, calibrate, nbits
@@ -143,10 +143,10 @@ def test_two_swapped_matrices_are_not_published(out, monkeypatch):
     model = small_model()
     weights, names = Skeleton(model).weights, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
-    def swapped(value):
-        return weights[".".join(names.get(part, part) for part in value.name.split("."))]
+    def swapped(matrix):
+        return Matrix(weights[".".join(names.get(part, part) for part in matrix.weight.name.split("."))]).chunks()
 
-    monkeypatch.setattr(nbits, "weight_of", swapped)
+    monkeypatch.setattr(nbits, "chunks_of", swapped)
     with pytest.raises(exportkit.ParityError, match=r"codes stored for model.layers.0.mlp.\w+_proj.weight and 1 more"):
         exportkit.export(model, out, quantize="int8")
     assert not out.exists()
