@@ -1,52 +1,59 @@
-"""Time and memory against size, on synthetic bf16 Llama checkpoints. Needs 20 GB of disk and 18 GB of memory."""
+"""Time, memory and disk space of whole exports with their check, beside the estimates. Needs 30 GB of disk."""
 
-import json
-import sys
+import shutil
 import tempfile
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-import transformers
-from safetensors.torch import save_file
+from benchmarks.support import EXPORT, measured
+from benchmarks.synthetic import llama, mixtral, synthesize
+from exportkit.contract.options import GraphOptions
+from exportkit.loading.source import open_source
+from exportkit.pipeline.estimate import exporting
 
-from benchmarks.support import EXPORT, graph_bytes, measured
+EXPERTS = mixtral(1024, 512, layers=12, experts=48, chosen=4)
+CASES = {
+    "4 layers": (llama(1024, 2816, 4, tied=False), None),
+    "40 layers": (llama(1024, 2816, 40, tied=False), None),
+    "experts": (EXPERTS, "int8"),
+    "1.9B": (llama(4096, 14336, 4, tied=False), "int8"),
+    "8B": (llama(4096, 14336, 32, tied=False), "int8"),
+}
 
-SIZES = {"0.3B": (1024, 3072, 14), "1B": (2048, 6144, 15), "3B": (3072, 8192, 27)}  # width, MLP width, layers
+
+@contextmanager
+def watching_disk(folder):
+    """Gives a list of the bytes that are taken meanwhile, by all processes: temporary files have no name."""
+    before, taken, done = shutil.disk_usage(folder).free, [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            taken.append(before - shutil.disk_usage(folder).free)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield taken
+    finally:
+        done.set()
 
 
-def synthesize(folder, width, inner, layers):
-    """A shard for each tensor, so that making the checkpoint takes little memory too."""
-    heads = {"num_attention_heads": width // 128, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(
-        vocab_size=128_256,
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        tie_word_embeddings=True,
-        **heads,
-    )
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
-    noise = (0.02 * torch.randn(2**22 + 1)).bfloat16()
-    for index, (name, shape) in enumerate(shapes.items()):
-        values = noise.roll(index).repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape)
-        save_file({name: values + 1 if len(shape) == 1 else values}, folder / f"{name}.safetensors")
-    weight_map = {name: f"{name}.safetensors" for name in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    return sum(shape.numel() for shape in shapes.values())
+def exported(config, quantize):
+    with tempfile.TemporaryDirectory() as scratch:
+        parameters = synthesize(source := Path(scratch, "source"), config)
+        estimate = exporting(open_source(source).sizes, [GraphOptions(quantize=quantize)], streams=True, check=True)
+        options = ["--quantize", quantize] if quantize else []
+        with watching_disk(scratch) as taken:
+            seconds, memory = measured([*EXPORT, source, "-o", Path(scratch, "out"), *options])
+    return {
+        "parameters": parameters,
+        "seconds": round(seconds),
+        "memory": memory,
+        "estimated memory": round(estimate.memory),
+        "disk": max(taken),
+        "estimated disk": round(estimate.disk),
+    }
 
 
 def run():
-    results = {}
-    for name, shape in SIZES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            source, out = Path(scratch, "source"), Path(scratch, "out")
-            row = results[name] = {"parameters": synthesize(source, *shape)}
-            row["int8"] = measured([*EXPORT, source, "-o", out, "--no-check", "--quantize", "int8"])
-            row["fp32"] = measured([*EXPORT, source, "-o", out, "--no-check", "--force"])
-            row["bytes"] = graph_bytes(out)
-            moved = out.rename(out.with_name("moved"))
-            scenarios = ["--scenario", "long-prompt", "--scenario", "second-turn-padded"]
-            row["check"] = measured([sys.executable, "-m", "exportkit", "check", moved, *scenarios])
-    return {"scale": results}
+    return {"scale": {name: exported(*case) for name, case in CASES.items()}}

@@ -1,14 +1,10 @@
-"""Time and memory of int4, with its calibration, on the largest synthetic checkpoint."""
+"""The same as `scale` for int4, whose calibration takes far longer."""
 
-import tempfile
-from pathlib import Path
-
-from benchmarks.scale import SIZES, synthesize
-from benchmarks.support import EXPORT, measured
+from benchmarks.scale import EXPERTS, exported
+from benchmarks.synthetic import llama
 
 
 def run():
-    with tempfile.TemporaryDirectory() as scratch:
-        synthesize(source := Path(scratch, "source"), *SIZES["3B"])
-        command = [*EXPORT, source, "-o", Path(scratch, "out"), "--no-check", "--quantize", "int4"]
-        return {"scale, int4": {"3B": measured(command)}}
+    return {
+        "scale, int4": {"experts": exported(EXPERTS, "int4"), "0.55B": exported(llama(1024, 2816, 40, 32_000), "int4")}
+    }

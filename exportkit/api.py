@@ -35,7 +35,6 @@ from exportkit.contract.signature import DECODER
 from exportkit.errors import InputError
 from exportkit.parity.prompts import as_prompts, read_prompts
 from exportkit.pipeline.replay import add_replays
-from exportkit.system.resources import require_memory_for_check
 from exportkit.targets import DEFAULT, TargetName
 from exportkit.writing.publish import publishing
 
@@ -62,15 +61,13 @@ class Exported:
 
 
 @contextmanager
-def _opened(model: ModelLike, check: bool, **how: Any) -> Iterator[Source]:
+def _opened(model: ModelLike, **how: Any) -> Iterator[Source]:
     progress.step("Loading the model")
     from exportkit.loading.source import open_source
     from exportkit.system.modes import plain_torch
 
     with plain_torch():
         source = open_source(model, **how)
-        if check:
-            require_memory_for_check(source.parameter_count)
         if source.task in HEAD_TASKS:
             from exportkit.tasks.heads import HeadSource
 
@@ -157,8 +154,9 @@ def export(
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     shipped = {"tokenizer": tokenizer, "generation_config": generation_config, "processor": processor}
     paths = {name: os.fspath(each) for name, each in shipped.items() if isinstance(each, str | os.PathLike)}
-    with publishing(destination, force) as folder, _opened(model, check, **how, task=task) as source:
+    with publishing(destination, force) as folder, _opened(model, **how, task=task) as source:
         from exportkit.pipeline.build import build, options_for
+        from exportkit.pipeline.estimate import announce, exporting
         from exportkit.pipeline.products import Job
 
         def label(report: Report, checked: GraphOptions) -> None:
@@ -169,6 +167,7 @@ def export(
         if source.sentence:
             source.sentence.write(folder)
         options, *others = (options_for(source, each) for each in graphs)
+        announce(exporting(source.sizes, [options, *others], source.streams, check), folder, check)
         manifest, reports = build(Job(source, options, folder), others=others), []
         if check:
             from exportkit.pipeline.check import check_and_record
@@ -230,10 +229,12 @@ def check(
             raise InputError(f"{graph} does not say which model it came from. Name it with --model.")
         model, revision, adapter = origin.source, revision or origin.revision, adapter or origin.arguments["adapter"]
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
-    with _opened(model, True, **how, task=manifest.options.task if manifest else TEXT_GENERATION) as source:
+    with _opened(model, **how, task=manifest.options.task if manifest else TEXT_GENERATION) as source:
         from exportkit.parity.checker import Checker
         from exportkit.pipeline.check import check_export
+        from exportkit.pipeline.estimate import announce, checking
 
+        announce(checking(source.sizes, manifest.options if manifest else GraphOptions(), source.streams), None, True)
         if manifest and manifest.options.has_parts:
             from exportkit.loading.processor import ProcessorSource
             from exportkit.loading.tokenizer import TokenizerSource

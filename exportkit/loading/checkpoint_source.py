@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from exportkit import progress
 from exportkit.compat.transformers import DTYPE_ARGUMENT, plain_attention, use_eager_code
 from exportkit.contract.manifest import Origin
 from exportkit.contract.options import HEAD_TASKS, TEXT_GENERATION, Task
@@ -37,6 +38,7 @@ from exportkit.loading.quantized import (
 from exportkit.loading.schemes import dequantized
 from exportkit.loading.schemes.settings import named_weights
 from exportkit.loading.sentence import is_sentence_model, read_sentence
+from exportkit.loading.sizes import sizes_of
 from exportkit.loading.task import (
     CLASSIFICATION,
     FEATURE_EXTRACTION,
@@ -56,7 +58,7 @@ from exportkit.loading.unused import (
 from exportkit.loading.weights import Skeleton
 from exportkit.patching.engine import for_loading
 from exportkit.system.files import plain_json
-from exportkit.system.resources import require_memory_for_check
+from exportkit.system.resources import CHECK_PEAK, is_large, require_memory_for_check, size_text
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"  # with trust_remote_code, transformers runs it as `generate`
 
@@ -90,7 +92,8 @@ class CheckpointSource(Source):
         self._loads_itself = any("from_pretrained" in vars(each) for each in self._class.__mro__ if is_custom(each))
         if on_scheme and self._loads_itself:
             raise InputError(f"{self.name} is quantized, and has its own from_pretrained. Pass the unquantized one.")
-        self.parameter_count = sum(parameter.numel() for parameter in outline.parameters())
+        self.sizes = sizes_of(outline, self._headers.values())
+        self.streams = self._stored is not None and not self._loads_itself
         size = sum(path.stat().st_size for path in files)
         if self.parameter_count > size * (8 if on_scheme else 1):  # a code has at least one bit
             raise InputError(
@@ -277,7 +280,7 @@ class CheckpointSource(Source):
 
     def _streamed(self, *, merged: bool) -> Skeleton | None:
         """None if the model has to be loaded whole."""
-        base = streamed(self._stored, self._load) if self._stored and not self._loads_itself else None
+        base = streamed(self._stored, self._load) if self._stored and self.streams else None
         if base is None or self._adapter is None:
             return base
         try:
@@ -291,11 +294,16 @@ class CheckpointSource(Source):
         return self._streamed(merged=False) if model is None else Skeleton(model, base.placeholders)
 
     def skeleton(self) -> Skeleton:
-        return self._streamed(merged=True) or Skeleton(self.merged())
+        if skeleton := self._streamed(merged=True):
+            return skeleton
+        if self.streams and is_large(self.parameter_count):
+            size = size_text(4 * self.parameter_count)
+            progress.step(f"Loading computes with the weights, so they are loaded whole, into {size} more")
+        return Skeleton(self.merged())
 
     def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:
         if skeleton := self._streamed(merged=merged):
             make_lazy(skeleton.model, skeleton.placeholders)
             return skeleton.model
-        require_memory_for_check(self.parameter_count)
+        require_memory_for_check(4 * self.parameter_count * CHECK_PEAK)
         return super().lazy(merged=merged)

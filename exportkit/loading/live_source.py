@@ -31,6 +31,7 @@ from exportkit.loading.quantized import (
     refuse_quantized_config,
     refuse_quantized_modules,
 )
+from exportkit.loading.sizes import sizes_of
 from exportkit.loading.tables import own_modules
 from exportkit.loading.task import (
     CLASSIFICATION,
@@ -75,7 +76,7 @@ class LiveSource(Source):
         settings = getattr(self._model, "generation_config", None) or transformers.GenerationConfig()
         self.generation_config = as_json_holds(settings)
         self.origin = Origin()
-        self.parameter_count = sum(parameter.numel() for parameter in inner.parameters())
+        self.sizes = sizes_of(inner)
         self.tokenizer = live_tokenizer(inner, self.generation_config, trust_remote_code)
         names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         dtypes = {names[each.dtype] for each in inner.parameters() if each.dtype in names}

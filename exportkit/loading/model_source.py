@@ -16,6 +16,7 @@ from exportkit.loading import merging
 from exportkit.loading.computed import is_custom
 from exportkit.loading.processor import ProcessorSource
 from exportkit.loading.sentence import Sentence
+from exportkit.loading.sizes import Sizes
 from exportkit.loading.stored import StoredTensor
 from exportkit.loading.task import (
     whole_tasks,
@@ -32,7 +33,8 @@ class Source(ABC):
     config: transformers.PretrainedConfig
     generation_config: transformers.GenerationConfig
     origin: Origin
-    parameter_count: int
+    sizes: Sizes
+    streams: bool = False  # its weights can stay in their files, unless loading turns out to compute with them
     notes: list[str]
     tokenizer: TokenizerSource
     trust_remote_code: bool = False
@@ -41,6 +43,10 @@ class Source(ABC):
     processor: ProcessorSource = ProcessorSource()
     sentence: Sentence | None = None  # what a sentence-transformers model has after its transformer
     quantized: Mapping[str, StoredTensor] = {}  # the matrices that its checkpoint holds as codes, by their keys
+
+    @property
+    def parameter_count(self) -> int:
+        return self.sizes.parameters
 
     @abstractmethod
     def eager(self) -> transformers.PreTrainedModel:

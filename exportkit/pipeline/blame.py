@@ -17,6 +17,7 @@ from exportkit.parity.compare import TOLERANCE
 from exportkit.parity.reference import NOT_FINITE
 from exportkit.parity.turns import Subject, among, run_scenarios
 from exportkit.pipeline.build import build
+from exportkit.pipeline.estimate import graph_bytes
 from exportkit.pipeline.products import Job
 from exportkit.pipeline.stages import AnyStage, run_stages, stages_for
 from exportkit.runtime.runner import Runner
@@ -30,7 +31,7 @@ def _job(source: Source, options: GraphOptions, scratch: Path) -> Job:
 
 def _open_stage(stage: AnyStage, source: Source, options: GraphOptions, scratch: Path) -> Runner:
     job = _job(source, stage.alone(options), scratch)
-    require_disk(scratch, 4 * source.parameter_count if job.options.format == "onnx" else 0)
+    require_disk(scratch, graph_bytes(source.sizes, job.options) if job.options.format == "onnx" else 0)
     return run_stages(job, until=stage).runner(job)
 
 
@@ -64,6 +65,7 @@ def _new_export_passes(failures: list[ScenarioResult], checker: Checker, job: Jo
     progress.step("Trying a new export of the same model")
     failed = replace(checker.options, only=tuple(each.name for each in failures), skip=(), max_kl=None)
     try:
+        require_disk(job.folder, graph_bytes(job.source.sizes, job.options))
         return Checker(job.source, job.folder, failed).of_export(build(job), fresh=True).passed
     except ExportkitError:
         return False

@@ -14,7 +14,6 @@ from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import digests
 from exportkit.pipeline.products import Job, Probed, Traced
 from exportkit.pipeline.stages import TRACED, run_stages
-from exportkit.system.resources import require_disk
 from exportkit.writing.browser import write_for_browsers
 from exportkit.writing.chat_template import keep_chat_template
 from exportkit.writing.configs import write_configs
@@ -22,9 +21,6 @@ from exportkit.writing.genai.config import write_genai_config
 from exportkit.writing.processor import write_processor
 from exportkit.writing.tokenizer import write_tokenizer
 from exportkit.writing.tokenizer_notes import tokenizer_notes
-
-_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2, "int4": 1.8}  # int4 needs scratch space too
-_OTHER_FILES = 2**20
 
 
 def options_for(source: Source, asked: GraphOptions) -> GraphOptions:
@@ -59,8 +55,6 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
     `traced` may come from another job on the same source, whose options differ only in target and precision.
     """
     source, options, folder = job.source, job.options, job.folder
-    bytes_each = sum(_BYTES_PER_PARAMETER[each.quantize or each.dtype] for each in (options, *others))
-    require_disk(folder, int(source.parameter_count * bytes_each) + _OTHER_FILES)
     write_processor(source.processor, folder)
     write_tokenizer(source, folder)
     keep_chat_template(source.processor, folder)

@@ -43,16 +43,15 @@ def is_large(parameters: int) -> bool:
     return parameters >= _LARGE_MODEL or not fits_comfortably(4 * parameters)
 
 
-def require_memory_for_check(parameters: int) -> None:
-    needed, available = 4 * parameters * CHECK_PEAK, available_memory()
-    if needed > available:
+def require_memory_for_check(needed: float) -> None:
+    if needed > (available := available_memory()):
         raise InputError(
-            f"The check needs about {size_text(needed)} of memory, and {size_text(available)} is available. "
-            "Export with --no-check, then run `exportkit check` on a larger machine."
+            f"The check needs about {size_text(needed)} of memory besides the libraries, and {size_text(available)} "
+            "is available. Export with --no-check, then run `exportkit check` on a larger machine."
         )
 
 
-def require_disk(folder: Path, needed: int) -> None:
+def require_disk(folder: Path, needed: float) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(

@@ -1,0 +1,104 @@
+"""Say before starting how much memory and disk space the work will take, and refuse work that they can't hold.
+
+The stages run one after the other, so the peak is that of the largest. Each term stands for something that a stage
+holds, and its factor is fitted to the runs of `benchmarks/scale.py`.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from exportkit import progress
+from exportkit.contract.options import GraphOptions
+from exportkit.loading.sizes import Sizes
+from exportkit.system.resources import (
+    CHECK_PEAK,
+    STRETCH,
+    fits_comfortably,
+    is_large,
+    require_disk,
+    require_memory_for_check,
+    size_text,
+)
+
+_FLOAT = 4
+_BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125, "int4": 0.69}  # for each weight, with its share of the scales
+_OTHER_FILES = 2**20
+_LIBRARIES, _CHECKING = 5.5e8, 7e8  # bytes, with a trace; and with onnxruntime and the scenarios too
+_CHUNKS = 3e8  # the runs of rows that are being converted
+_SCENARIO_TOKENS, _FAR_TOKENS, _HELD_OUT_TOKENS, _CALIBRATION_TOKENS = 330, 3328, 512, 2560
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes."""
+
+    memory: float
+    written: float = 0  # at the most, in the export's folder and beside it
+    scratch: float = 0  # in the temporary folder
+    disk: float = 0  # at the most, in both together
+
+
+def _carries(sizes: Sizes, options: GraphOptions) -> bool:
+    return bool(sizes.coded) and options.format == "onnx" and not options.runs_on.is_standard
+
+
+def graph_bytes(sizes: Sizes, options: GraphOptions) -> float:
+    coded, coded_bytes = (sizes.coded, sizes.coded_bytes) if _carries(sizes, options) else (0, 0.0)
+    each = _BYTES[options.quantize or options.dtype]
+    in_tables = max(each, _BYTES["int8"])
+    return coded_bytes + sizes.tables * in_tables + max(sizes.parameters - sizes.tables - coded, 0) * each
+
+
+def _calibrating(sizes: Sizes) -> float:
+    """A backward pass keeps the activations of all layers, for fewer tokens the larger the model is."""
+    tokens = min(128 * max(1, 2**29 // sizes.parameters), _CALIBRATION_TOKENS)
+    return _FLOAT * tokens * (1.5 * sizes.outputs + 3 * sizes.vocabulary)
+
+
+def _building(sizes: Sizes, options: GraphOptions, streams: bool) -> float:
+    memory = _LIBRARIES + min(_CHUNKS, 2 * _FLOAT * sizes.largest_matrix)
+    if options.format == "pt2" or not streams:
+        memory += _FLOAT * sizes.parameters
+    return memory + (_calibrating(sizes) if options.quantize == "int4" or options.max_kl else 0)
+
+
+def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
+    """`streams` says that the model's weights can stay in their files."""
+    is_quantized = bool(options.quantize) or _carries(sizes, options)
+    logits = _FLOAT * sizes.vocabulary * (3 * _HELD_OUT_TOKENS if is_quantized else 2 * _SCENARIO_TOKENS)
+    caches = _FLOAT * sizes.cache * _FAR_TOKENS
+    if not is_large(sizes.parameters):
+        return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches)
+    weights = 0.0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
+    if is_quantized:
+        whole = graph_bytes(sizes, options)
+        is_held = options.logits == "last" and fits_comfortably(whole)
+        weights = max(
+            weights, whole if is_held else min(whole, max(STRETCH, sizes.largest_matrix * _BYTES["int8"])) / 2
+        )
+    one_layer = 2 * _FLOAT * sizes.attention * _FAR_TOKENS
+    return Estimate(_CHECKING + weights + logits + one_layer, 0, 3 * caches, 3 * caches)
+
+
+def exporting(sizes: Sizes, graphs: Sequence[GraphOptions], streams: bool, check: bool) -> Estimate:
+    checks = [checking(sizes, each, streams) for each in graphs if check]
+    memory = max([*(_building(sizes, each, streams) for each in graphs), *(each.memory for each in checks)])
+    waiting = max(graph_bytes(sizes, each) - sizes.tables if each.quantize == "int4" else 0 for each in graphs)
+    published = sum(graph_bytes(sizes, each) for each in graphs) + _OTHER_FILES
+    scratch = max((each.scratch for each in checks), default=0)
+    return Estimate(memory, published + waiting, scratch, published + max(waiting, scratch))
+
+
+def announce(estimate: Estimate, folder: Path | None, check: bool) -> None:
+    """`folder` is the one that is written, if any."""
+    if check:
+        require_memory_for_check(estimate.memory - _CHECKING)
+    if folder:
+        require_disk(folder, estimate.written)
+    on_disk = f" and {size_text(estimate.disk)} on disk" if estimate.disk else ""
+    scratch = f", {size_text(estimate.scratch)} of it in {tempfile.gettempdir()}" if estimate.scratch else ""
+    progress.step(f"This needs about {size_text(estimate.memory)} of memory{on_disk}{scratch}")
