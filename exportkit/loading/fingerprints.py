@@ -17,7 +17,6 @@ import torch
 
 from exportkit import progress
 from exportkit.contract.manifest import Fingerprint
-from exportkit.loading.stored import row_chunks
 from exportkit.loading.weights import Skeleton, Weight
 
 Tensor = torch.Tensor
@@ -34,17 +33,18 @@ def _vectors(side: str, length: int) -> Tensor:
 
 
 def _fingerprint(weight: Weight) -> Fingerprint:
+    """The leading axes of a stack all count as rows."""
     shape = weight.shape
-    height, width = math.prod(shape[:1]), math.prod(shape[1:])
-    left, right = _vectors("left", height), _vectors("right", width)
-    projections, squares, step = torch.zeros(_PROJECTIONS).double(), 0.0, max(1, _AT_ONCE // width)
-    for rows in row_chunks((height, width)):
-        chunk = (weight.read(rows) if shape else weight.read()).reshape(-1, width)
-        for part, lefts in zip(chunk.split(step), left[rows].split(step), strict=True):
+    width = shape[-1] if len(shape) > 1 else 1
+    left, right = _vectors("left", weight.size // width), _vectors("right", width)
+    projections, squares, done = torch.zeros(_PROJECTIONS).double(), 0.0, 0
+    for run in weight.runs():
+        for part in run.reshape(-1, width).split(max(1, _AT_ONCE // width)):
             values = part.nan_to_num(0, 0, 0).double()
-            projections += (lefts * (values @ right)).sum(0)
+            projections += (left[done : done + len(part)] * (values @ right)).sum(0)
             squares += float(torch.linalg.vector_norm(values)) ** 2
-        progress.advance(chunk.numel())
+            done += len(part)
+        progress.advance(run.numel())
     norm, *rounded = (float(f"{each:.10g}") for each in (math.sqrt(squares), *projections.tolist()))
     return Fingerprint(shape, norm, tuple(rounded))
 

@@ -13,12 +13,20 @@ Index = tuple[slice, ...]
 FP32 = "F32"
 _LARGE = 2**11  # elements; low, so that the smallest model takes the path of the largest
 _CHUNK = 2**23
+_IN_CACHE = 2**19  # elements whose copies stay in the processor's cache, and take no new pages
 
 
 def row_chunks(shape: tuple[int, ...], most: int = _CHUNK) -> Iterator[slice]:
     """Runs of rows that are small enough to hold in memory."""
     step = max(1, most // max(1, math.prod(shape[1:])))
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def runs_of(shape: tuple[int, ...], most: int = _IN_CACHE) -> Iterator[Index]:
+    """Parts that follow each other in memory, of whole rows of a matrix. In a stack they lie within one matrix."""
+    if len(shape) > 2 and math.prod(shape[1:]) > most:
+        return ((slice(first, first + 1), *rest) for first in range(shape[0]) for rest in runs_of(shape[1:], most))
+    return ((rows,) for rows in row_chunks(shape, most)) if shape else iter([()])
 
 
 @dataclass(frozen=True)

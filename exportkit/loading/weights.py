@@ -18,7 +18,7 @@ from typing import Protocol
 
 import torch
 
-from exportkit.loading.stored import StoredTensor, row_chunks
+from exportkit.loading.stored import StoredTensor, row_chunks, runs_of
 from exportkit.loading.zeros import Placeholders
 
 Tensor = torch.Tensor
@@ -75,6 +75,10 @@ class Weight:
     def read(self, *index: slice) -> Tensor:
         return self.source.read(index)
 
+    def runs(self) -> Iterator[Tensor]:
+        """All its values, in small parts."""
+        return map(self.source.read, runs_of(self.shape))
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -93,6 +97,10 @@ class Matrix:
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in row_chunks(self.shape):
             yield rows, self.read(rows)
+
+    def runs(self) -> Iterator[Tensor]:
+        """Its rows, in smaller parts than `chunks` unless each part takes a pass over the whole."""
+        return (part for _, part in self.chunks()) if self.transposed else self.weight.runs()
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exportkit import progress
-from exportkit.loading.weights import Matrix, Weight
+from exportkit.loading.weights import Weight
 from exportkit.lowering.emitter import Emitter, Value
 
 Chunks = Callable[[], Iterable[np.ndarray]]
@@ -39,7 +39,7 @@ def add_weight(g: Emitter, weight: Weight, dtype: ir.DataType, shape: Iterable[i
     """An initializer that stands for one of the model's weights, or for a view of it in another `shape`."""
 
     def chunks() -> Iterator[np.ndarray]:
-        return (part.numpy() for _, part in Matrix(weight).chunks())
+        return (part.numpy() for part in weight.runs())
 
     value = g.initializer(weight.name, StreamedTensor(chunks, dtype, shape or weight.shape))
     value.meta[_WEIGHT] = weight

@@ -123,7 +123,6 @@ class Lowered:
             precision = self.carry(job) if precision is None else precision
             for graph in self.graphs:
                 run_passes(graph, storage_passes(precision))
-            progress.step("Writing the weights")
             write_onnx(self.graphs, job.folder)
             for graph in self.graphs:
                 if any(rows.expert for each in graph.facts.quantized.values() for rows in each.parts):
@@ -146,7 +145,6 @@ class Lowered:
         self.store(job)
         manifest, skeleton = job.manifest(self.graph.spec, self.graph.facts), self.traced.skeleton
         if job.options.rounds_weights or manifest.graph.quantized:
-            progress.step("Taking the weights' fingerprints")
             manifest.weights = fingerprints(skeleton, self.used)
         else:
             manifest.weights = fingerprints(skeleton, self.used & read_in_part(skeleton))

@@ -90,7 +90,6 @@ def _translate(job: Job, traced: Traced) -> Lowered:
 
 def _halve(job: Job, lowered: Lowered) -> Lowered:
     lowered.respell()
-    progress.step("Measuring the range of the activations")
     ranges = measure_ranges(lowered.traced.skeleton, calibration_inputs(job, lowered))
     halve = choose_half(lowered.graphs, ranges)
     lowered.store(job, [*lowered.carry(job), halve])

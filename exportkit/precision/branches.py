@@ -6,7 +6,7 @@ gathered out of a stack are dequantized whole at every call, which takes about t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -15,6 +15,7 @@ import onnx_ir as ir
 from exportkit.lowering.emitter import BOOL, FLOAT, Emitter, Value, dims, operands
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.experts import ExpertProduct
+from exportkit.runtime.graph_file import graphs_in
 
 Multiply = Callable[[Emitter, Value, int], Value]  # rows by the matrix of the expert with this number
 
@@ -45,19 +46,11 @@ def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -
     scope.sort()
 
 
-def _scopes(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _scopes(attribute.g)
-
-
 def move_constants_into_branches(file: Path) -> None:
     """onnxruntime repacks no constant that is declared further out than the next graph. The data file is unchanged."""
     model = onnx.load(str(file), load_external_data=False)
     outermost, moved = {tensor.name: tensor for tensor in model.graph.initializer}, set()
-    for scope in _scopes(model.graph):
+    for scope in graphs_in(model.graph):
         if scope.name.startswith(_BRANCH):
             own = sorted({name for node in scope.node for name in node.input if name in outermost})
             scope.initializer.extend(outermost[name] for name in own)

@@ -65,13 +65,14 @@ class Calibration:
         model: transformers.PreTrainedModel = self._skeleton.model
         size = max(1, _PARAMETERS_PER_BATCH // sum(parameter.numel() for parameter in model.parameters()))
         batches, generator = inputs.split(size), torch.Generator().manual_seed(0)
-        for number, batch in enumerate(batches, 1):
-            progress.step(f"Measuring each matrix's sensitivity, batch {number} of {len(batches)}")
-            watching = Streaming(self._skeleton, on_input=self._note_input, on_gradient=self._note_gradient)
-            loss = batch.loss(watching.run(batch), generator)
-            if not loss.requires_grad:  # the model turns autograd off itself, so all tokens count alike
-                break
-            loss.backward()
+        with progress.long_step("Measuring each matrix's sensitivity", len(batches)):
+            for batch in batches:
+                watching = Streaming(self._skeleton, on_input=self._note_input, on_gradient=self._note_gradient)
+                loss = batch.loss(watching.run(batch), generator)
+                if not loss.requires_grad:  # the model turns autograd off itself, so all tokens count alike
+                    break
+                loss.backward()
+                progress.advance()
         head = getattr(getattr(model, "whole", model).get_output_embeddings(), "weight", None)
 
         def on_input(matrix: Matrix, x: Tensor) -> None:
@@ -79,9 +80,10 @@ class Calibration:
             if matrix.weight.handle is head:
                 raise _Done
 
-        with suppress(_Done):
-            Streaming(self._skeleton, on_input=on_input).run(inputs)
-        self._round_waiting()
+        with progress.long_step("Rounding the matrices", sum(weight.size for weight in measured)):
+            with suppress(_Done):
+                Streaming(self._skeleton, on_input=on_input).run(inputs)
+            self._round_waiting()
 
     def _note_input(self, matrix: Matrix, x: Tensor) -> None:
         if isinstance(matrix.weight, Expert):
@@ -145,8 +147,7 @@ class Calibration:
         to_four = weight in self._four_bits
         spreads = find_spreads() if to_four else []
         costs = self.costs[weight] = dict.fromkeys((Storage.INT4, Storage.INT8) if to_four else (Storage.INT8,), 0.0)
-        if len(self.costs) % 25 == 1:
-            progress.step(f"Rounding matrix {len(self.costs)} of {len(self._measured)}")
+        progress.advance(matrix.weight.size)
         for rows, values in chunks_of(matrix):
             for storage in costs:
                 blocks = to_4_bits(values, spreads) if storage is Storage.INT4 else to_8_bits(values)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from exportkit import progress
 from exportkit.cache.walk import state_of
 from exportkit.compat.transformers import returned_cache
 from exportkit.contract.state import role_of
@@ -20,7 +21,7 @@ from exportkit.lowering.rules import Pass
 from exportkit.lowering.tensors import add_weight, weight_of
 from exportkit.precision.bias import only_masks, within_half
 from exportkit.precision.stacks import whole
-from exportkit.precision.streaming import Streaming, Tensor, chunks_of
+from exportkit.precision.streaming import Streaming, Tensor
 from exportkit.precision.uses import UNSEEN, compressible, note_incompressible, note_kept, replace_lookups
 from exportkit.targets import group_query_attention as gqa
 from exportkit.tasks.batches import Batch
@@ -53,14 +54,17 @@ def _largest(values: Tensor) -> float:
 def measure_ranges(skeleton: Skeleton, inputs: Batch) -> Ranges:
     ranges = Ranges()
     watching = partial(Streaming, skeleton, on_input=ranges.note_product, on_output=ranges.note_product)
-    for batch in inputs.split(_ROWS)[:_BATCHES]:
-        try:
-            output = watching().run(batch, use_cache=True)
-        except AttributeError:  # custom code whose cache methods are gone
-            output = watching().run(batch)
-        for key, state in state_of(returned_cache(output)).items():
-            if role_of(key).is_attention:
-                ranges.cache = max(ranges.cache or 0.0, _largest(state))
+    batches = inputs.split(_ROWS)[:_BATCHES]
+    with progress.long_step("Measuring the range of the activations", len(batches)):
+        for batch in batches:
+            try:
+                output = watching().run(batch, use_cache=True)
+            except AttributeError:  # custom code whose cache methods are gone
+                output = watching().run(batch)
+            for key, state in state_of(returned_cache(output)).items():
+                if role_of(key).is_attention:
+                    ranges.cache = max(ranges.cache or 0.0, _largest(state))
+            progress.advance()
     return ranges
 
 
@@ -72,7 +76,7 @@ def fitting_half(graphs: Sequence[Graph], ranges: Ranges) -> set[Weight]:
         if each.weight not in ranges.products and not each.is_table:
             unseen.append(each.weight)
             continue
-        largest = max(_largest(part) for _, part in chunks_of(Matrix(each.weight)))
+        largest = max(map(_largest, each.weight.runs()))
         reach = max(largest, ranges.products.get(each.weight, 0.0))
         if reach <= LIMIT:
             fitting.add(each.weight)

@@ -66,7 +66,7 @@ class _Store:
             return self.carried[matrix.weight].blocks()
         if self.calibration and self.graph.storage[matrix.weight] is Storage.INT4:
             return self.calibration.four_bit_blocks(matrix.weight)
-        return (to_8_bits(part) for _, part in chunks_of(matrix))
+        return map(to_8_bits, matrix.runs())
 
     def stored(self, name: str, matrices: Matrices) -> _Stored:
         if matrices not in self._stored:

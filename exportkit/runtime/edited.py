@@ -12,11 +12,12 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, LAST_HIDDEN_STATE, LOGITS, Signature
 from exportkit.errors import InputError
-from exportkit.runtime.graph_file import Declared, read_graph
+from exportkit.runtime.graph_file import Declared, graphs_in, read_graph
 
 
 def _require_weights(graph: onnx.GraphProto, path: Path) -> None:
-    for info in map(ExternalDataInfo, filter(uses_external_data, graph.initializer)):
+    tensors = (tensor for each in graphs_in(graph) for tensor in each.initializer)
+    for info in map(ExternalDataInfo, filter(uses_external_data, tensors)):
         data = path.parent / info.location
         if not data.is_file() or data.stat().st_size < (info.offset or 0) + (info.length or 0):
             problem = "is truncated" if data.is_file() else "is missing"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +36,20 @@ class Declared:
         return cls(info.name, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), shape)
 
 
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """At any depth."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield from graphs_in(attribute.g)
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Itself, and then those of its loops and branches."""
+    yield graph
+    for node in graph.node:
+        yield from subgraphs(node)
+
+
 def read_graph(path: Path, *edits: GraphEdit) -> onnx.ModelProto:
     """A graph without its external weights."""
     import onnx
@@ -44,7 +58,7 @@ def read_graph(path: Path, *edits: GraphEdit) -> onnx.ModelProto:
         model = onnx.load(str(path), load_external_data=False)
     except Exception as error:
         raise InputError(f"{path} is no readable ONNX file ({brief(error)}). Copy or export it again.") from error
-    for tensor in model.graph.initializer:
+    for tensor in (tensor for graph in graphs_in(model.graph) for tensor in graph.initializer):
         for entry in tensor.external_data:
             if entry.key == "location":
                 require_inside(entry.value, path)
@@ -55,10 +69,7 @@ def read_graph(path: Path, *edits: GraphEdit) -> onnx.ModelProto:
 
 def exact_activations(model: onnx.ModelProto) -> None:
     """Make quantized products round nothing but their weights."""
-    graphs = [model.graph]
-    while graphs:
-        for attribute in (each for node in graphs.pop().node for each in node.attribute):
+    for node in (node for graph in graphs_in(model.graph) for node in graph.node):
+        for attribute in node.attribute:
             if attribute.name == "accuracy_level":
                 attribute.i = 1
-            elif attribute.HasField("g"):
-                graphs.append(attribute.g)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from exportkit import progress
 from exportkit.contract.axes import BATCH, TOTAL
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import DECODER, Component, data_file
@@ -144,11 +145,13 @@ def _models(graph: Graph) -> dict[Component, ir.Model]:
 def write_onnx(graphs: Sequence[Graph], folder: Path) -> None:
     options = graphs[0].options
     models = {component: model for graph in graphs for component, model in _models(graph).items()}
-    if options.has_parts and options.runs_on.for_browsers:  # transformers.js fetches data files by their graph's name
-        for component, model in models.items():
-            _write_model_apart(model, folder, options, component)
-        return
-    _write_weights(models.values(), folder, options, DECODER)
+    tensors = (value.const_value for model in models.values() for value in model.graph.initializers.values())
+    with progress.long_step("Writing the weights", sum(tensor.nbytes for tensor in tensors if tensor is not None)):
+        if options.has_parts and options.runs_on.for_browsers:  # transformers.js fetches data by its graph's name
+            for component, model in models.items():
+                _write_model_apart(model, folder, options, component)
+            return
+        _write_weights(models.values(), folder, options, DECODER)
     for component, model in models.items():
         _write_graph(model, folder / component.file(options))
 

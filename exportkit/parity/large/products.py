@@ -15,7 +15,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from exportkit.parity.large.weights import PRODUCT, dtype_of, graphs_in, is_mappable, place_of, setting
+from exportkit.parity.large.weights import PRODUCT, dtype_of, is_mappable, place_of, setting
+from exportkit.runtime.graph_file import graphs_in
 
 _AT_ONCE = 2**20  # elements
 _LEAST_ELEMENTS = 2**16

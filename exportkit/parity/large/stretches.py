@@ -17,7 +17,8 @@ import onnx
 from onnxruntime import InferenceSession
 
 from exportkit import progress
-from exportkit.parity.large.weights import PRODUCT, setting, subgraphs
+from exportkit.parity.large.weights import PRODUCT, setting
+from exportkit.runtime.graph_file import subgraphs
 from exportkit.system.lockstep import shared_call
 from exportkit.system.resources import fits_comfortably, release_freed_memory
 

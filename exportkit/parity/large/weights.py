@@ -4,32 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from exportkit.system.files import require_inside
+from exportkit.runtime.graph_file import graphs_in
 from exportkit.system.mapped import mapped
 
 PRODUCT = "MatMulNBits"
 _LEAST = 2**12  # bytes
 _NUMPY_HAS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield from graphs_in(attribute.g)
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Itself, and those of its loops and branches."""
-    yield graph
-    for node in graph.node:
-        yield from subgraphs(node)
 
 
 def setting(node: onnx.NodeProto, name: str) -> int:
@@ -57,7 +43,6 @@ class MappedWeights:
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
         place, dtype = place_of(tensor), dtype_of(tensor)
         if (name := place["location"]) not in self._files:
-            require_inside(name, self._path)
             with (self._path.parent / name).open("rb") as file:
                 self._files[name] = np.frombuffer(mapped(file), np.uint8)
         data = self._files[name][int(place.get("offset", 0)) :][: math.prod(tensor.dims) * dtype.itemsize]

@@ -27,7 +27,7 @@ Likeness = Literal["rounded", "near", "unlike"]
 # In steps. Plain rounding gives 0.29, and rows of another weight about 5. GPTQ gives up to 0.55 over a matrix of
 # SmolLM2-135M or pythia-70m, and 1.4 in their worst row.
 _MOST_DRIFT, _MOST_IN_A_ROW = 1.0, 3.0
-_AT_ONCE = 2**21  # elements
+_AT_ONCE = 2**20  # elements
 _MOST_ERROR = 0.6  # of the weight's norm. Steps so coarse that anything lies within one confirm nothing
 
 
