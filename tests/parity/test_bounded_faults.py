@@ -44,10 +44,9 @@ def junk_in_a_static_cache(s):
 
 def newest_dropped(s):
     """An overflowing buffer keeps its oldest entries."""
-    (pad,) = (node for node in s.nodes("Pad") if "present.0.value" in node.output)
-    (kept,) = (node for node in s.nodes("Slice") if pad.input[0] in node.output)
-    kept.input[1], kept.input[2] = s.constant([0], np.int64), s.add("Sub", kept.input[2], kept.input[1])
-    kept.input[2] = s.add("Min", kept.input[2], s.constant([30], np.int64))
+    (kept,) = (node for node in s.nodes("Gather") if "present.0.value" in node.output)
+    (places,) = (node for node in s.nodes("Min") if kept.input[1] in node.output)
+    kept.input[1] = s.add("Min", s.constant(range(30), np.int64), places.input[1])
 
 
 def last_slot_unwritten(s):

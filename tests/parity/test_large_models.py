@@ -58,6 +58,8 @@ def slow(*values):
         slow("falcon", {"dtype": "fp16"}),
         slow("gemma3_text", {"target": "portable"}),
         slow("qwen3_next", {}),
+        slow("gemma3_text", {"quantize": "int8", "cache": "window"}),
+        slow("llama", {"quantize": "int8", "cache": "static", "max_length": 96}),
         slow("deepseek_v3", {"hidden_states": True, "inputs_embeds": True}),
     ],
     ids=str,

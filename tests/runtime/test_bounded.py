@@ -74,8 +74,9 @@ def test_a_family_passes_and_generates(cache, model_type, target, out):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", [{"dtype": "fp16"}, {"quantize": "int8"}, {"quantize": "int4", "dtype": "fp16"}])
-@pytest.mark.parametrize("options", [WINDOW, STATIC], ids=["window", "static"])
+@pytest.mark.parametrize("options", [WINDOW, STATIC | {"max_length": 128}], ids=["window", "static"])
 def test_fewer_bits_pass_and_give_the_dynamic_graphs_tokens(options, precision, exported, out):
+    """In a shorter static cache, the rows of calibration would be shorter too."""
     model, dynamic = exported("mistral", **precision)
     assert exportkit.export(model, out, **options, **precision).report.passed
     assert_all_passed(exportkit.verify(out))

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.interop
 LENGTH = 128
 PORTABLE = dict(zip(("openvino", "tract"), examples("docs/portable.md"), strict=False))
 PT2 = dict(zip(("core", "inductor", "executorch"), examples("docs/pt2.md"), strict=True))
+STOPS = {"tract": (EOFError, None), "core": (Raised, "room in its static cache"), "executorch": (Raised, "execute")}
 
 
 class Static:
@@ -29,12 +30,14 @@ class Static:
         return self.stepper(ids, padded, positions, [*past, torch.tensor([mask.shape[1] - ids.shape[1]])])
 
 
-def assert_stops_at_the_end(runner):
+def assert_stops_at_the_end(runner, runtime):
     assert logits_after(runner, 1, [LENGTH - 1, 1]).isfinite().all()
-    try:
+    if runtime == "openvino":  # it reads zeros outside a tensor
         assert logits_after(runner, 1, [LENGTH, 1])[-1].isnan().all()
-    except Raised as error:
-        print(error)
+        return
+    error, message = STOPS[runtime]
+    with pytest.raises(error, match=message):
+        logits_after(runner, 1, [LENGTH, 1])
 
 
 @pytest.mark.parametrize("runtime", PORTABLE)
@@ -44,7 +47,7 @@ def test_a_static_graph_steps_like_eager(runtime, exported, tmp_path):
     code = "\n".join(line for line in code.splitlines() if "set_input_fact" not in line)
     with stepping(code, folder, tmp_path, runtime) as stepper:
         assert_steps_like_eager(Static(stepper), model)
-        assert_stops_at_the_end(Static(stepper))
+        assert_stops_at_the_end(Static(stepper), runtime)
 
 
 @pytest.mark.parametrize("runtime", PORTABLE)
@@ -56,13 +59,13 @@ def test_a_window_graph_steps_like_eager(runtime, exported, tmp_path):
         assert_steps_like_eager(runner, model)
 
 
-@pytest.mark.parametrize("way", ["core", "executorch"])
-def test_a_static_program_steps_like_eager(way, tmp_path):
+@pytest.mark.parametrize("runtime", ["core", "executorch"])
+def test_a_static_program_steps_like_eager(runtime, tmp_path):
     model = tiny_model("llama", num_hidden_layers=1)
     folder = exportkit.export(
         model, tmp_path / "out", format="pt2", cache="static", max_length=LENGTH, check=False
     ).path
-    code = PT2[way].replace("out/smollm2-pt2", folder.as_posix())
-    with stepping(code, folder, tmp_path, "executorch" if way == "executorch" else None) as stepper:
+    code = PT2[runtime].replace("out/smollm2-pt2", folder.as_posix())
+    with stepping(code, folder, tmp_path, "executorch" if runtime == "executorch" else None) as stepper:
         assert_steps_like_eager(Static(stepper), model)
-        assert_stops_at_the_end(Static(stepper))
+        assert_stops_at_the_end(Static(stepper), runtime)

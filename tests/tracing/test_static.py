@@ -91,7 +91,7 @@ REFUSED = {
     "makes an axis of length": lambda k, q, m: k.flatten(1)[:, :WIDTH],
     "in floating point|computes": lambda k, q, m: q * k.shape[1] ** 0.5,
     "cat joins tokens": lambda k, q, m: torch.cat([q[:, :1], k], dim=1).sum(1),
-    "merges the tokens' axis": lambda k, q, m: k.transpose(0, 1).reshape(*k.shape).sum(1),
+    "merges the tokens' axis": lambda k, q, m: (k.mT + 1).contiguous().view(*k.shape).sum(1),
 }
 
 

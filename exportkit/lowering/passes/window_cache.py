@@ -57,11 +57,11 @@ def _dropped(layout: Window, length: Size) -> Size:
 
 
 def _slide(g: Emitter, state: Appended, layout: Window) -> tuple[Value, Value]:
-    """The past's entries followed by the new ones, and the buffer after the step."""
+    """The past's entries followed by the new ones, and the buffer after the step. Its unused slots repeat the last."""
     before, after = _dropped(layout, T - S), _dropped(layout, T)
     entries = g.concat([g.slice(state.past, 2, 0, T - S - before), state.new], 2)
-    kept, room = g.slice(entries, 2, after - before, T - after), layout.capacity - (T - after)
-    return entries, g.op("Pad", kept, g.sizes((0, 0, 0, 0, 0, 0, room, 0)), shape=dims(state.past))
+    places = g.math("Min", g.math("Add", g.arange(layout.capacity), after - before), T - before - 1)
+    return entries, g.op("Gather", entries, places, axis=2, shape=dims(state.past))
 
 
 def _with_standard_operators(graph: Graph, nodes: list[ir.Node], states: list[Appended], layout: Window) -> None:

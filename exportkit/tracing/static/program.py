@@ -157,7 +157,7 @@ def _pad(program: ExportedProgram, p: Padding, nodes: list[Node]) -> None:
 
 def _assert_room(p: Padding, first: Node) -> None:
     with p.graph.inserting_before(first):
-        fits = p.call(aten.le.Scalar, p.call(aten.add.Tensor, p.past, p.size(S)), p.length)
+        fits = p.call(aten.le.Scalar, p.past, p.size(p.length - S))
         fits = p.call(aten.logical_and.default, fits, p.call(aten.ge.Scalar, p.past, 0))
         p.call(ASSERT_VALUE, fits, f"The model needs {ROOM_IN_CACHE}, which holds {p.length} tokens.")
 
