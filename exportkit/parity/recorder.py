@@ -34,7 +34,7 @@ from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encod
 from exportkit.errors import ExportError
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
 from exportkit.parity.recorded_calls import further_input, recorded_calls, short
-from exportkit.parity.scenarios import CACHE_FULL, CACHE_JUNK, CACHE_WRAP, Scenario, Step
+from exportkit.parity.scenarios import AFTER_PADDING, CACHE_FULL, CACHE_JUNK, CACHE_WRAP, Scenario, Step
 from exportkit.runtime.replay import Graphs, replay
 from exportkit.runtime.runner import Output, Tensor
 from exportkit.runtime.session import SessionSettings
@@ -118,10 +118,10 @@ class Recorder:
         """A scenario that has passed, with eager's slimmed outputs."""
         is_short = scenario.name in _SCENARIOS and scenario.steps[-1].feed.mask.numel() <= _MOST_TOKENS
         is_of_bounds = scenario.name in (CACHE_FULL, CACHE_JUNK) or scenario.name.startswith(CACHE_WRAP)
-        if is_of_bounds and scenario.tiled:
-            self._too_long.append(scenario.name)
-            return
-        if scenario.tiled or not (is_short or is_of_bounds):
+        if scenario.name.endswith(AFTER_PADDING):
+            is_of_bounds = True
+        elif scenario.tiled or not (is_short or is_of_bounds):
+            self._too_long += [scenario.name] if is_of_bounds else []
             return
         options, steps = self._manifest.options, scenario.steps if is_of_bounds else scenario.steps[:_MOST_STEPS]
         steps = tuple(itertools.takewhile(lambda step: step.order is None, steps))  # a replay reorders no rows

@@ -18,6 +18,7 @@ from exportkit.runtime.runner import Feed, Tensor
 
 SKIPPED = "skipped on request"
 CACHE_WRAP, CACHE_FULL, CACHE_JUNK = "cache-wrap", "cache-full", "cache-junk"
+AFTER_PADDING = "-after-padding"
 
 _FAR = 2048  # tokens, which every model is taken to
 _FAR_PADDED = 640  # in each of two rows
@@ -25,6 +26,7 @@ _NEAR = 80  # the short scenarios come about this far
 _APPEND = 4  # new tokens at once, onto a tiled past
 _SMALL_CHUNK = 3
 _BOUNDED_REACH = 1536  # the longest prefill up to the end of a bounded cache. Only a real one can be recorded
+_LONGEST_RECORDED = 2**15  # columns of a mask
 _CHUNKED = ("left-pad-row1", "right-pad-row1", "second-turn-padded")
 
 # A step is each row's mask over its new tokens, or the order into which the rows are put before the next one.
@@ -182,11 +184,19 @@ class _Planner:
         else:
             yield from self.distant(name, batch, length, lambda _: plan)
 
+    def _after_padding(self, name: str, length: int) -> Iterator[Scenario]:
+        """Decoding up to a length that no prefill reaches. The past is padding, so a replay can start from zeros."""
+        if _BOUNDED_REACH < length <= _LONGEST_RECORDED and self.spec.is_plain:
+            why_not_run = out_of_reach(self.spec, 1, length, tiled=True)
+            name, plan = f"{name}{AFTER_PADDING}", [["0" * (length - _APPEND - 2)], ["1" * _APPEND], *_decode(2)]
+            yield Scenario(name, (), why_not_run) if why_not_run else self.made(name, plan, tiled=True)
+
     def wrapping(self, name: str, layout: Window) -> Iterator[Scenario]:
         """A window's buffer overflows: by one token, within a call, and in rows of which one is padded."""
         full, stride = layout.capacity, layout.stride
         again = stride + 2  # tokens that take it past its next overflow
         yield from self._up_to(name, 1, full, [["1" * (full - 1)], *_decode(3), ["1" * again], *_decode(1)])
+        yield from self._after_padding(name, full + 2)
         prompts = [("1" * (full // 2)).rjust(full - 1, "0"), "1" * (full - 1)]
         padded: Plan = [prompts, ["111", "011"], (1, 0), *_decode(2, 2)]
         yield from self._up_to(f"{name}-padded", 2, full, padded)
@@ -204,6 +214,7 @@ class _Planner:
         if spec.is_static and (full := spec.max_length):
             decoding = [["1" * (full - 2)], *_decode(2)]
             yield from (replace(each, overflows=True) for each in self._up_to(CACHE_FULL, 1, full, decoding))
+            yield from self._after_padding(CACHE_FULL, full)
             name, appending = f"{CACHE_FULL}-append", [["1" * (full - _APPEND)], ["1" * _APPEND]]
             yield from (
                 self.distant(name, 1, full, lambda _: appending) if full > _NEAR else [self.made(name, appending)]

@@ -55,11 +55,15 @@ def _step_inputs(graph: RecordedGraph, step: RecordedStep) -> dict[str, np.ndarr
 
 
 def _first_states(graph: RecordedGraph, scenario: RecordedScenario) -> dict[str, Held]:
-    rows = len(scenario.steps[0].input_ids)
-    return {
-        state.past: np.full((rows, *state.empty_shape), math.nan if scenario.junk and state.bounded else 0, state.dtype)
-        for state in graph.states
-    }
+    """A first step may have a past, which its mask then hides."""
+    step, states = scenario.steps[0], dict[str, Held]()
+    rows, past = len(step.input_ids), len(step.attention_mask[0]) - len(step.input_ids[0])
+    for state in graph.states:
+        shape = [rows, *state.empty_shape]
+        if past and not state.bounded:
+            shape[shape.index(0)] = past
+        states[state.past] = np.full(shape, math.nan if scenario.junk and state.bounded else 0, state.dtype)
+    return states
 
 
 def replay_overflow(run: RunStep, graph: RecordedGraph, length: int) -> ScenarioResult:

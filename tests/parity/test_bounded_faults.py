@@ -103,3 +103,15 @@ def test_a_tiled_past_shows_the_fault_too(plant, name, checked, tmp_path, monkey
     assert_all_passed(exportkit.check(folder, model, scenarios="cache-*"))
     (failure,) = exportkit.check(rewrite(copy_of(folder, tmp_path), plant), model, scenarios=name).failures
     assert failure.divergence and failure.stage == "saved files"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("plant", "name"), [(newest_dropped, "cache-wrap"), (last_slot_unwritten, "cache-full")])
+def test_a_replay_reaches_the_end_of_a_long_buffer_through_padding(plant, name, out, monkeypatch):
+    monkeypatch.setattr(scenarios, "_BOUNDED_REACH", 0)
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    model = tiny_model("gemma2", sliding_window=WINDOW, **layers)
+    report = exportkit.export(model, out, target="portable", **OPTIONS[FAULTS[plant][0]]).report
+    assert f"start from a tiled past: {name}" in " ".join(report.notes)
+    assert_all_passed(exportkit.verify(out))
+    assert f"{name}-after-padding" in [each.name for each in exportkit.verify(rewrite(out, plant)).failures]

@@ -281,6 +281,15 @@ def test_a_static_cache_has_to_lie_within_a_guard_on_the_length(out):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "pt2"])
+def test_a_table_that_is_read_from_the_past_on_may_end_with_the_cache(format, out):
+    table = torch.linspace(1, 2, 128)[:, None]
+    model = tiny_model("llama", num_hidden_layers=1)
+    with_sizes(model, 0, lambda x, batch, new, total: x * (table[total - new : total] + 1).expand(-1, 64).sqrt())
+    assert_all_passed(exportkit.export(model, out, format=format, cache="static", max_length=128).report)
+
+
+@pytest.mark.slow
 def test_the_commands_take_a_static_cache(checkpoint, out):
     done = cli("export", checkpoint, "-o", out, "--cache", "static", "--max-length", "16")
     assert done.returncode == 0 and "cache-full" in done.stdout

@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from exportkit.compat.torch import tree_flatten
+from exportkit.compat.torch import tree_flatten, tree_leaves
 from exportkit.compat.tracer import ASSERT_VALUE, Symbolic, faking
 from exportkit.contract.axes import Capacity
 from exportkit.contract.guards import ROOM_IN_CACHE, Guard
@@ -117,7 +117,14 @@ def _replacement(p: Padding, node: Node) -> Any:
         require(p.expression(node.args[0]).free_symbols <= {B, S, T}, "compares data with the number of tokens")
         return None
     is_padded = any(p.padded_axes(each) for each in (node, *node.all_input_nodes))
-    return rewritten(p, node) if has_count or is_padded else node
+    if has_count or is_padded:
+        return rewritten(p, node)
+    # A length such as min(S, T) has to be worked out anew, as the symbols in it are about to mean something else.
+    tensors = (each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
+    if any(follows_tokens(p.sizes.of(size)) for tensor in tensors for size in tensor.shape):
+        require(all("val" in each.meta for each in node.all_input_nodes), "has a size that follows the tokens")
+        return p.call(node.target, *node.args, **node.kwargs)
+    return node
 
 
 def _refusal(node: Node, problem: str) -> ExportError:
