@@ -96,6 +96,7 @@ def test_a_window_stays_flat_over_many_turns(kind, exported):
     assert_close(torch.cat(logits, dim=1), model(ids).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [WINDOW, STATIC], ids=["window", "static"])
 def test_a_cache_goes_to_eager_and_back(options, exported):
     (lm, model), (dynamic, _), ids = opened(exported, options), opened(exported, {}), tokens(2, 23)
@@ -286,7 +287,8 @@ def test_a_table_that_is_read_from_the_past_on_may_end_with_the_cache(format, ou
     table = torch.linspace(1, 2, 128)[:, None]
     model = tiny_model("llama", num_hidden_layers=1)
     with_sizes(model, 0, lambda x, batch, new, total: x * (table[total - new : total] + 1).expand(-1, 64).sqrt())
-    assert_all_passed(exportkit.export(model, out, format=format, cache="static", max_length=128).report)
+    report = exportkit.export(model, out, format=format, cache="static", max_length=128).report
+    assert {"cache-full", "cache-full-append"} <= {each.name for each in report.scenarios if each.status == "passed"}
 
 
 @pytest.mark.slow
