@@ -16,7 +16,7 @@ from exportkit.loading import arranged
 from exportkit.loading.lazy import LazyWeight
 from exportkit.loading.stored import FP32, Index, StoredTensor
 from exportkit.parity.weights.readback import Placement, use_by
-from exportkit.parity.weights.stored import StoredMatrix, Use, runs
+from exportkit.parity.weights.stored import StoredMatrix, Use
 
 Tensor = torch.Tensor
 
@@ -38,9 +38,7 @@ class _Decoded(StoredTensor):
 
     def part(self, index: Index) -> Tensor:
         rows, width = range(self.start, self.start + self.shape[0])[index[0] if index else slice(None)], self.shape[1]
-        codes, values = self.matrix.load(slice(rows.start, rows.stop)), torch.empty(len(rows), width)
-        for run in runs(len(rows), width):
-            values[run] = codes.values(run, width)
+        values = self.matrix.load(slice(rows.start, rows.stop)).values(slice(None), width)
         return values[(slice(None), *index[1:])]
 
 

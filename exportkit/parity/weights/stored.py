@@ -66,7 +66,8 @@ class Codes:
         """Codes and values [rows, blocks, block], and scales [rows, blocks, 1]."""
         scales, codes = self.scales[rows, :, None].float(), _unpacked(self.packed[rows], self.packed_bits)
         codes = _in_blocks(codes, scales.shape[1], self.block)
-        numbers = codes - self.zeros[rows, :, None].float() if self.levels is None else self.levels[codes.int()]
+        zeros = self.zeros[rows, :, None].float()
+        numbers = codes.float().sub_(zeros) if self.levels is None else self.levels[codes.int()]
         return codes, numbers.mul_(scales), scales
 
     def values(self, rows: slice, width: int) -> Tensor:
