@@ -54,8 +54,7 @@ class _TrueValues(TorchFunctionMode):
         if source and is_in_place(func) and args[0].data_ptr() not in self.written:
             self.written[args[0].data_ptr()] = source.load()
         args, kwargs = tree_map_only(Tensor, self._true, (args, kwargs))
-        result = func(*args, **kwargs)
-        return loaded(result) if name == "clone" else result  # a copy is made to be written to
+        return func(*args, **kwargs)
 
 
 @contextmanager

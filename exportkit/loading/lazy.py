@@ -77,10 +77,6 @@ def _same(source: StoredTensor) -> StoredTensor:
     return source
 
 
-def _copy(weight: LazyWeight, dtype: torch.dtype | None = None, **_: object) -> Tensor | None:
-    return weight.viewed(_same) if dtype in (None, torch.float32) else None
-
-
 def _view(weight: LazyWeight, shape: Sequence[int]) -> Tensor | None:
     sizes = tuple(torch.empty(weight.shape, device="meta").view(shape).shape)
     return weight.viewed(arranged.reshaped, sizes) if sizes else None
@@ -162,7 +158,7 @@ def _bmm(x: Tensor, stack: Tensor) -> Tensor | None:
 
 # Each gives None for a call that it does not cover.
 _OPERATORS: dict[object, Function] = {
-    **dict.fromkeys((aten.detach.default, aten.alias.default, aten.clone.default), _copy),
+    **dict.fromkeys((aten.detach.default, aten.alias.default), lambda weight: weight.viewed(_same)),
     **dict.fromkeys((aten.view.default, unsafe_view), _view),
     **dict.fromkeys((aten.split.Tensor, aten.split_with_sizes.default), _split),
     aten.unsqueeze.default: lambda weight, axis: _view(

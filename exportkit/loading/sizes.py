@@ -21,7 +21,9 @@ class Sizes:
 
     parameters: int
     tables: int  # of them
+    matrices: int  # how many there are, with each expert's
     largest_matrix: int
+    largest_weight: int  # which may be a stack of experts
     outputs: int  # of all the products that a token goes through
     vocabulary: int
     cache: int  # for each token
@@ -49,6 +51,8 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
     return Sizes(
         parameters=sum(each.numel() for each in model.parameters()),
         tables=sum(each.numel() for each in tables),
+        matrices=sum(shape[0] if len(shape) == 3 and shape[1] > 1 else 1 for shape in matrices),
+        largest_weight=max(map(math.prod, matrices), default=0),
         largest_matrix=max((shape[-2] * shape[-1] for shape in matrices), default=0),
         outputs=sum(shape[-2] * (chosen if len(shape) == 3 else 1) for shape in matrices if shape[0] != vocabulary),
         vocabulary=vocabulary,

@@ -28,6 +28,7 @@ _FLOAT = 4
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125, "int4": 0.69}  # for each weight, with its share of the scales
 _OTHER_FILES = 2**20
 _LIBRARIES, _CHECKING = 5.5e8, 7e8  # bytes, with a trace; and with onnxruntime and the scenarios too
+_BY_MATRIX = 1e5  # bytes that onnxruntime takes for a quantized product
 _CHUNKS = 3e8  # the runs of rows that are being converted
 _SCENARIO_TOKENS, _FAR_TOKENS, _HELD_OUT_TOKENS, _CALIBRATION_TOKENS = 330, 3328, 512, 2560
 
@@ -66,22 +67,28 @@ def _building(sizes: Sizes, options: GraphOptions, streams: bool) -> float:
     return memory + (_calibrating(sizes) if options.quantize == "int4" or options.max_kl else 0)
 
 
+def _packed(sizes: Sizes, options: GraphOptions) -> float:
+    """What the kernels that round activations hold at a time."""
+    if not options.quantize:
+        return 0
+    whole = graph_bytes(sizes, options)
+    if options.logits == "last" and fits_comfortably(whole):
+        return whole
+    return min(whole, _BYTES["int8"] * max(STRETCH, sizes.largest_weight))
+
+
 def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
     """`streams` says that the model's weights can stay in their files."""
     is_quantized = bool(options.quantize) or _carries(sizes, options)
-    logits = _FLOAT * sizes.vocabulary * (3 * _HELD_OUT_TOKENS if is_quantized else 2 * _SCENARIO_TOKENS)
+    logits = _FLOAT * sizes.vocabulary * (3 * _HELD_OUT_TOKENS if is_quantized else _SCENARIO_TOKENS)
     caches = _FLOAT * sizes.cache * _FAR_TOKENS
     if not is_large(sizes.parameters):
         return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches)
-    weights = 0.0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
-    if is_quantized:
-        whole = graph_bytes(sizes, options)
-        is_held = options.logits == "last" and fits_comfortably(whole)
-        weights = max(
-            weights, whole if is_held else min(whole, max(STRETCH, sizes.largest_matrix * _BYTES["int8"])) / 2
-        )
+    held = 0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
+    nodes = _BY_MATRIX * sizes.matrices if is_quantized else 0
     one_layer = 2 * _FLOAT * sizes.attention * _FAR_TOKENS
-    return Estimate(_CHECKING + weights + logits + one_layer, 0, 3 * caches, 3 * caches)
+    memory = _CHECKING + held + nodes + max(logits, logits / 3 + _packed(sizes, options)) + one_layer
+    return Estimate(memory, 0, 3 * caches, 3 * caches)
 
 
 def exporting(sizes: Sizes, graphs: Sequence[GraphOptions], streams: bool, check: bool) -> Estimate:

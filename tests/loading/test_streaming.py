@@ -64,6 +64,7 @@ def test_a_lazy_weight_computes_as_the_tensor_does_and_is_never_written(tmp_path
         lambda matrix, _: torch.addmm(torch.ones(6), x[0], matrix.T, alpha=2),
         lambda matrix, _: torch.nn.functional.embedding(ids, matrix),
         lambda matrix, _: matrix[-ids] * matrix[::2].norm(),
+        lambda matrix, _: matrix.clone().mul_(2),
         lambda _, stack: torch.bmm(x, stack),
         lambda _, stack: x[0] @ stack[ids[0, 0]] + stack[ids].sum(),
     ]

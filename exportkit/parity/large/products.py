@@ -19,6 +19,7 @@ from exportkit.parity.large.weights import PRODUCT, dtype_of, is_mappable, place
 from exportkit.runtime.graph_file import graphs_in
 
 _AT_ONCE = 2**20  # elements
+_MOST_PARTS = 2**12  # of a whole graph, whose nodes take memory too. A larger one has larger parts
 _LEAST_ELEMENTS = 2**16
 _FIRST_ROWS = 8
 _MIDDLE = 128  # the zero point of 8 bits, where none is stored
@@ -75,7 +76,7 @@ class _Splitter:
             "FusedMatMul", [self._node.input[0], f"{result} rows"], [result], domain=self._node.domain, transB=1
         )
 
-    def nodes(self, opset: int) -> list[onnx.NodeProto]:
+    def nodes(self, opset: int, at_once: int) -> list[onnx.NodeProto]:
         codes, scales, *zeros = self._stored
         is_plain = (
             opset >= _PER_AXIS
@@ -84,7 +85,7 @@ class _Splitter:
             and scales.data_type == scales.FLOAT
             and all(each.data_type == codes.UINT8 for each in zeros)
         )
-        starts = range(_FIRST_ROWS if is_plain else 0, self._height, max(1, _AT_ONCE // self._width))
+        starts = range(_FIRST_ROWS if is_plain else 0, self._height, max(1, at_once // self._width))
         nodes, results = list[onnx.NodeProto](), list[str]()
         for start, stop in itertools.pairwise(sorted({0, *starts, self._height})):
             results.append(f"{self._node.output[0]} from row {start}")
@@ -93,17 +94,26 @@ class _Splitter:
         return [*nodes, helper.make_node("Concat", results, self._node.output, axis=-1)]
 
 
+def _size(node: onnx.NodeProto) -> int:
+    return setting(node, "N") * setting(node, "K") if node.op_type == PRODUCT else 0
+
+
 def split_products(model: onnx.ModelProto) -> None:
     graphs = list(graphs_in(model.graph))
     outermost = {tensor.name: tensor for tensor in model.graph.initializer}
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    at_once = max(_AT_ONCE, sum(_size(node) for graph in graphs for node in graph.node) // _MOST_PARTS)
     for graph in reversed(graphs):  # a node is copied with its subgraphs, so those come first
         own, nodes = {tensor.name: tensor for tensor in graph.initializer}, list[onnx.NodeProto]()
         for node in graph.node:
-            is_large = node.op_type == PRODUCT and setting(node, "N") * setting(node, "K") >= _LEAST_ELEMENTS
+            is_large = _size(node) >= _LEAST_ELEMENTS
             tensors = [own.get(name) or outermost.get(name) for name in node.input[1:]] if is_large else []
             stored = [tensor for tensor in tensors if tensor and is_mappable(tensor)]
-            nodes += _Splitter(node, graph, stored).nodes(opset) if 2 <= len(stored) == len(tensors) <= 3 else [node]
+            nodes += (
+                _Splitter(node, graph, stored).nodes(opset, at_once)
+                if 2 <= len(stored) == len(tensors) <= 3
+                else [node]
+            )
         if len(nodes) > (count := len(graph.node)):
             graph.node.extend(nodes)
             del graph.node[:count]
