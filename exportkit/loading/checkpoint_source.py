@@ -298,7 +298,7 @@ class CheckpointSource(Source):
             return skeleton
         if self.streams and is_large(self.parameter_count):
             size = size_text(4 * self.parameter_count)
-            progress.step(f"Loading computes with the weights, so they are loaded whole, into {size} more")
+            progress.step(f"This model's weights can't stay in their files, and take {size} more")
         return Skeleton(self.merged())
 
     def lazy(self, *, merged: bool = False) -> transformers.PreTrainedModel:

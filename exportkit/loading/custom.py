@@ -44,6 +44,8 @@ def run_once(model: torch.nn.Module, length: int) -> torch.Tensor:
     positions = torch.arange(length)[None]
     ids = positions % 4
     optional = {"attention_mask": torch.ones_like(ids), "position_ids": positions, "use_cache": False}
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        optional = {"decoder_input_ids": ids, "use_cache": False}
     accepted = inspect.signature(model.forward).parameters
     with libraries_for(model), torch.no_grad():
         return model(input_ids=ids, **{name: value for name, value in optional.items() if name in accepted})[0]

@@ -66,7 +66,14 @@ def _unpickled(path: Path, *, mmap: bool) -> dict[str, torch.Tensor]:
         ) from error
     except Exception as error:
         raise InputError(f"{path} is truncated or damaged ({brief(error)}). Download it again.") from error
-    return {key: tensor for key, tensor in contents.items() if isinstance(tensor, torch.Tensor)}
+    tensors = {str(key): tensor for key, tensor in contents.items() if isinstance(tensor, torch.Tensor)}
+    for key, tensor in tensors.items():
+        if tensor.layout != torch.strided or (mmap and tensor.is_meta):
+            raise InputError(
+                f"{path} holds no plain values for {key}, as when a model is saved while it is offloaded. Save it "
+                "again, with all its weights loaded and dense."
+            )
+    return tensors
 
 
 def _spelt(dtype: torch.dtype) -> str:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -39,7 +39,7 @@ class LazyWeight(Wrapper):
     expert: int | None  # its place, if it is one of a stack
 
     @classmethod
-    def of(cls, source: StoredTensor) -> LazyWeight:
+    def of(cls, source: StoredTensor) -> Self:
         lazy = cls.shaped(source.shape)
         lazy.source, lazy.number, lazy.steps, lazy.expert = source, next(_numbers), (), None
         return lazy
@@ -61,11 +61,16 @@ class LazyWeight(Wrapper):
             return args[0]
         if any(isinstance(each, LazyWeight) for each in tree_leaves(written_by(func, args, kwargs))):
             raise WeightWritten(f"{func} writes to a weight")
-        result = _OPERATORS[func](*args, **kwargs) if func in _OPERATORS else None
+        operator = _OPERATORS.get(func) or (_JOINING.get(func) if cls is JoinableWeight else None)
+        result = operator(*args, **kwargs) if operator else None
         if result is None:
             args, kwargs = tree_map_only(LazyWeight, loaded, (args, kwargs))
             return func(*args, **kwargs)
         return result
+
+
+class JoinableWeight(LazyWeight):
+    """Stays lazy when it is stacked too. That suits loading, but a forward pass may write to what it has joined."""
 
 
 def loaded(tensor: Tensor) -> Tensor:
@@ -108,12 +113,14 @@ def _cat(parts: Sequence[Tensor], axis: int = 0) -> Tensor | None:
     if len(sources) < len(parts):
         return None
     shape = torch.cat([torch.empty(each.shape, device="meta") for each in sources], axis).shape  # raises on a misfit
-    return LazyWeight.of(arranged.joined(sources, axis % len(shape)))
+    return JoinableWeight.of(arranged.joined(sources, axis % len(shape)))
 
 
 def _stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor | None:
     sources = [part.source for part in parts if isinstance(part, LazyWeight) and part.shape == parts[0].shape]
-    return LazyWeight.of(arranged.stacked(sources, axis % (parts[0].ndim + 1))) if len(sources) == len(parts) else None
+    if len(sources) < len(parts):
+        return None
+    return JoinableWeight.of(arranged.stacked(sources, axis % (parts[0].ndim + 1)))
 
 
 def _rows(table: Tensor, places: Tensor | None, *_: object) -> Tensor | None:
@@ -170,14 +177,13 @@ _OPERATORS: dict[object, Function] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.unbind.int: lambda weight, axis=0: [weight.select(axis, place) for place in range(weight.shape[axis])],
-    aten.cat.default: _cat,
-    aten.stack.default: _stack,
     aten.embedding.default: _rows,
     aten.index.Tensor: lambda table, places: _rows(table, places[0]) if len(places) == 1 else None,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
     aten.bmm.default: _bmm,
 }
+_JOINING: dict[object, Function] = {aten.cat.default: _cat, aten.stack.default: _stack}
 
 
 def make_lazy(model: torch.nn.Module, placeholders: Placeholders) -> None:

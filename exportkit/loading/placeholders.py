@@ -19,7 +19,7 @@ from exportkit.compat.torch import Args, Function, Kwargs, tree_leaves, tree_map
 from exportkit.errors import InputError
 from exportkit.loading.computed import attributes, is_custom, is_in_place, tensors_in
 from exportkit.loading.custom import run_once
-from exportkit.loading.lazy import LazyWeight
+from exportkit.loading.lazy import JoinableWeight, LazyWeight
 from exportkit.loading.stored import StoredTensor, row_chunks
 from exportkit.loading.tables import without_growing_tables
 from exportkit.loading.weights import Skeleton
@@ -68,7 +68,7 @@ class _Watch(TorchFunctionMode):
         zeros, self.has_rearranged = self._placeholders, True
 
         def lazy(tensor: Tensor) -> Tensor:
-            return LazyWeight.of(source) if (source := zeros.source_of(tensor)) else tensor
+            return JoinableWeight.of(source) if (source := zeros.source_of(tensor)) else tensor
 
         args, kwargs = tree_map_only(Tensor, lazy, (args, kwargs))
         return tree_map_only(LazyWeight, lambda each: zeros.add(each.source), func(*args, **kwargs))
@@ -109,6 +109,8 @@ def _runs_unchanged(model: torch.nn.Module) -> bool:
     def contents() -> list[object]:
         return [each for value in attributes(model).values() for each in (value, *tensors_in(value))]
 
+    if getattr(model, "main_input_name", "input_ids") != "input_ids" and not is_custom(type(model)):
+        return True  # transformers' own speech models take no ids. Their first pass is left to the check
     before = contents()
     try:
         with without_growing_tables(model, partial(run_once, model)):  # the graph computes those by itself

@@ -27,7 +27,7 @@ class Sizes:
     outputs: int  # of all the products that a token goes through
     vocabulary: int
     cache: int  # for each token
-    layers: int
+    window: int  # tokens, or 0 if no layer slides
     attention: int  # the width of all heads
     coded: int  # parameters that the checkpoint holds as codes which a kernel may take
     coded_bytes: float
@@ -45,6 +45,7 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
     heads, width = _setting(config, "num_attention_heads", 1), _setting(config, "hidden_size", 1)
     head_size, layers = _setting(config, "head_dim", width // heads), _setting(config, "num_hidden_layers", 1)
     vocabulary, chosen = _setting(config, "vocab_size", 1), _setting(config, "num_experts_per_tok", 1)
+    window = _setting(config, "sliding_window", 0)
     matrices = [each.shape for each in model.parameters() if each.ndim > 1]
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     coded = [(math.prod(each.shape), each.coding) for each in stored if isinstance(each, Coded)]
@@ -57,7 +58,7 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
         outputs=sum(shape[-2] * (chosen if len(shape) == 3 else 1) for shape in matrices if shape[0] != vocabulary),
         vocabulary=vocabulary,
         cache=2 * layers * _setting(config, "num_key_value_heads", heads) * head_size,
-        layers=layers,
+        window=window if window < _setting(config, "max_position_embeddings", window + 1) else 0,
         attention=heads * head_size,
         coded=sum(count for count, _ in coded),
         coded_bytes=sum(count * (max(each.bits, 4) / 8 + _SCALE_AND_ZERO / each.block) for count, each in coded),

@@ -81,14 +81,17 @@ def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
     """`streams` says that the model's weights can stay in their files."""
     is_quantized = bool(options.quantize) or _carries(sizes, options)
     logits = _FLOAT * sizes.vocabulary * (3 * _HELD_OUT_TOKENS if is_quantized else _SCENARIO_TOKENS)
-    caches = _FLOAT * sizes.cache * _FAR_TOKENS
+    by_token = _FLOAT * sizes.cache
+    caches = by_token * (_FAR_TOKENS + 2 * sizes.window)
+    static = by_token * (options.max_length or 0)  # of one row
     if not is_large(sizes.parameters):
-        return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches)
+        return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches + 8 * static)
     held = 0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
     nodes = _BY_MATRIX * sizes.matrices if is_quantized else 0
     one_layer = 2 * _FLOAT * sizes.attention * _FAR_TOKENS
-    memory = _CHECKING + held + nodes + max(logits, logits / 3 + _packed(sizes, options)) + one_layer
-    return Estimate(memory, 0, 3 * caches, 3 * caches)
+    memory = _CHECKING + held + nodes + max(logits, logits / 3 + _packed(sizes, options)) + one_layer + 3.5 * static
+    scratch = 3 * caches + 8 * static
+    return Estimate(memory, 0, scratch, scratch)
 
 
 def exporting(sizes: Sizes, graphs: Sequence[GraphOptions], streams: bool, check: bool) -> Estimate:

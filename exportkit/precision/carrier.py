@@ -57,7 +57,7 @@ def _coded(matrix: Matrix, parts: Sequence[StoredTensor], is_table: bool) -> lis
     if not any(isinstance(part, Computed) for part in parts):
         raise NotCarried("loading splits or rearranges the matrix, or merges an adapter into it")
     if len(coded) < len(parts):
-        raise NotCarried("no kernel takes codes of this kind")
+        raise NotCarried("no kernel takes codes of this kind, or groups of unequal size")
     if is_table:
         raise NotCarried("the model looks rows up in the matrix")
     if matrix.transposed != is_flipped:

@@ -11,8 +11,9 @@ from helpers import assert_close
 import exportkit
 from exportkit.loading.checkpoint_source import CheckpointSource
 from exportkit.loading.files import stored_tensors
-from exportkit.loading.lazy import LazyWeight, WeightWritten
+from exportkit.loading.lazy import JoinableWeight, LazyWeight, WeightWritten
 from exportkit.loading.source import open_source
+from models.seq2seq import tiny_seq2seq_model, tiny_speech_model
 from models.tiny import tiny_model
 
 IDS = torch.arange(3, 15).view(2, 6)
@@ -23,9 +24,9 @@ def never_whole(monkeypatch):
     monkeypatch.setattr(CheckpointSource, "_adapted", lambda _: pytest.fail("the checkpoint was loaded whole"))
 
 
-def lazily(tensors, folder):
+def lazily(tensors, folder, kind=LazyWeight):
     torch.save(tensors, folder / "tensors.bin")
-    return [LazyWeight.of(each) for each in stored_tensors([folder / "tensors.bin"]).values()]
+    return [kind.of(each) for each in stored_tensors([folder / "tensors.bin"]).values()]
 
 
 def some_step(chance, shape):
@@ -46,7 +47,7 @@ def some_step(chance, shape):
 def test_any_part_of_any_arrangement_is_what_torch_gives(tmp_path):
     chance, values = random.Random(0), torch.randn(4, 6, 10).bfloat16()
     for _ in range(200):
-        (lazy,), expected = lazily({"x": values}, tmp_path), values.float()
+        (lazy,), expected = lazily({"x": values}, tmp_path, JoinableWeight), values.float()
         for _ in range(4):
             step = some_step(chance, expected.shape)
             lazy, expected = step(lazy), step(expected)
@@ -65,6 +66,7 @@ def test_a_lazy_weight_computes_as_the_tensor_does_and_is_never_written(tmp_path
         lambda matrix, _: torch.nn.functional.embedding(ids, matrix),
         lambda matrix, _: matrix[-ids] * matrix[::2].norm(),
         lambda matrix, _: matrix.clone().mul_(2),
+        lambda matrix, _: torch.cat([matrix[:2], matrix[2:]]).mul_(2),
         lambda _, stack: torch.bmm(x, stack),
         lambda _, stack: x[0] @ stack[ids[0, 0]] + stack[ids].sum(),
     ]
@@ -109,6 +111,17 @@ def test_the_pickles_of_old_torch_are_loaded_whole(tmp_path, out):
     model.config.save_pretrained(tmp_path / "source")
     torch.save(model.state_dict(), tmp_path / "source" / "pytorch_model.bin", _use_new_zipfile_serialization=False)
     assert_close(open_source(tmp_path / "source").lazy()(IDS).logits, model(IDS).logits)
+
+
+def test_a_pickle_of_an_offloaded_model_is_refused(tmp_path):
+    with pytest.raises(exportkit.InputError, match="no plain values for head"):
+        lazily({"head": torch.empty(4, 4, device="meta")}, tmp_path)
+
+
+@pytest.mark.parametrize(("make", "kind"), [(tiny_seq2seq_model, "t5"), (tiny_speech_model, "whisper")])
+def test_encoder_decoders_stream(make, kind, tmp_path, never_whole):
+    (model := make(kind)[0]).save_pretrained(tmp_path)
+    assert assert_streams_as(open_source(tmp_path), model).placeholders
 
 
 ADAPTERS = {
