@@ -1,10 +1,14 @@
-"""The same as `scale` for int4, whose calibration takes far longer."""
+"""Time and memory of int4, with its calibration and without the check, on a synthetic checkpoint of 3B."""
 
-from benchmarks.scale import EXPERTS, exported
-from benchmarks.synthetic import llama
+import tempfile
+from pathlib import Path
+
+from benchmarks.support import EXPORT, measured
+from benchmarks.synthetic import llama, synthesize
 
 
 def run():
-    return {
-        "scale, int4": {"experts": exported(EXPERTS, "int4"), "0.55B": exported(llama(1024, 2816, 40, 32_000), "int4")}
-    }
+    with tempfile.TemporaryDirectory() as scratch:
+        synthesize(source := Path(scratch, "source"), llama(3072, 8192, 27))
+        command = [*EXPORT, source, "-o", Path(scratch, "out"), "--no-check", "--quantize", "int4"]
+        return {"scale, int4": {"3B": measured(command)}}

@@ -45,6 +45,8 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
     heads, width = _setting(config, "num_attention_heads", 1), _setting(config, "hidden_size", 1)
     head_size, layers = _setting(config, "head_dim", width // heads), _setting(config, "num_hidden_layers", 1)
     vocabulary, chosen = _setting(config, "vocab_size", 1), _setting(config, "num_experts_per_tok", 1)
+    rank = _setting(config, "kv_lora_rank", 0)
+    latent = rank and rank + _setting(config, "qk_rope_head_dim", 0)
     window = _setting(config, "sliding_window", 0)
     matrices = [each.shape for each in model.parameters() if each.ndim > 1]
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
@@ -57,7 +59,7 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
         largest_matrix=max((shape[-2] * shape[-1] for shape in matrices), default=0),
         outputs=sum(shape[-2] * (chosen if len(shape) == 3 else 1) for shape in matrices if shape[0] != vocabulary),
         vocabulary=vocabulary,
-        cache=2 * layers * _setting(config, "num_key_value_heads", heads) * head_size,
+        cache=layers * (latent or 2 * _setting(config, "num_key_value_heads", heads) * head_size),
         window=window if window < _setting(config, "max_position_embeddings", window + 1) else 0,
         attention=heads * head_size,
         coded=sum(count for count, _ in coded),

@@ -29,6 +29,7 @@ _BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125, "int4": 0.69}  # for each weight,
 _OTHER_FILES = 2**20
 _LIBRARIES, _CHECKING = 5.5e8, 7e8  # bytes, with a trace; and with onnxruntime and the scenarios too
 _BY_MATRIX = 1e5  # bytes that onnxruntime takes for a quantized product
+_SPILLED = 3.5e8  # bytes of activations that lie among the caches in the temporary files
 _CHUNKS = 3e8  # the runs of rows that are being converted
 _SCENARIO_TOKENS, _FAR_TOKENS, _HELD_OUT_TOKENS, _CALIBRATION_TOKENS = 330, 3328, 512, 2560
 
@@ -80,7 +81,7 @@ def _packed(sizes: Sizes, options: GraphOptions) -> float:
 def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
     """`streams` says that the model's weights can stay in their files."""
     is_quantized = bool(options.quantize) or _carries(sizes, options)
-    logits = _FLOAT * sizes.vocabulary * (3 * _HELD_OUT_TOKENS if is_quantized else _SCENARIO_TOKENS)
+    logits = 3 * _FLOAT * sizes.vocabulary * (_HELD_OUT_TOKENS if is_quantized else _SCENARIO_TOKENS)
     by_token = _FLOAT * sizes.cache
     caches = by_token * (_FAR_TOKENS + 2 * sizes.window)
     static = by_token * (options.max_length or 0)  # of one row
@@ -88,9 +89,10 @@ def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
         return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches + 8 * static)
     held = 0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
     nodes = _BY_MATRIX * sizes.matrices if is_quantized else 0
+    scoring = logits * (5 / 3 if is_quantized else 1)  # the KL holds both sides' log probabilities too
     one_layer = 2 * _FLOAT * sizes.attention * _FAR_TOKENS
-    memory = _CHECKING + held + nodes + max(logits, logits / 3 + _packed(sizes, options)) + one_layer + 3.5 * static
-    scratch = 3 * caches + 8 * static
+    memory = _CHECKING + held + nodes + max(scoring, logits / 3 + _packed(sizes, options)) + one_layer + 3.5 * static
+    scratch = _SPILLED + 3 * _FLOAT * sizes.vocabulary * _SCENARIO_TOKENS + 4.6 * caches + 8 * static
     return Estimate(memory, 0, scratch, scratch)
 
 

@@ -19,7 +19,7 @@ from exportkit.runtime.session import SessionSettings
 from exportkit.system.resources import STRETCH
 
 # These would compute a copy of each weight that is cast or transposed, and keep them all.
-_COPYING = ["ConstantFolding", "ConstantSharing"]
+_COPYING = ["ConstantFolding", "ConstantSharing", "FuseFp16InitializerToFp32NodeTransformer"]
 
 
 @dataclass(frozen=True)
