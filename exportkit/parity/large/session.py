@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 import onnx
-from onnxruntime import InferenceSession
+from onnxruntime import ExecutionOrder, InferenceSession
 
 from exportkit.parity.large.products import split_products
 from exportkit.parity.large.stretches import StretchedSession, packed_bytes
@@ -29,6 +29,9 @@ class MappedSettings(SessionSettings):
     def _session(self, weights: MappedWeights, folder: Path, repack: bool, model: onnx.ModelProto) -> InferenceSession:
         options = replace(self, repack=repack).options(folder)
         options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # each keeps the largest step's memory
+        # The usual order casts all fp16 weights before it uses the first. The other does that to split products.
+        if any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer):
+            options.execution_order = ExecutionOrder.PRIORITY_BASED
         lent = weights.lend(model, options)
         session = InferenceSession(
             model.SerializeToString(),
