@@ -144,9 +144,9 @@ def test_two_swapped_matrices_are_not_published(out, monkeypatch):
     weights, names = Skeleton(model).weights, {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
     def swapped(matrix):
-        return Matrix(weights[".".join(names.get(part, part) for part in matrix.weight.name.split("."))]).chunks()
+        return weights[".".join(names.get(part, part) for part in matrix.weight.name.split("."))].runs()
 
-    monkeypatch.setattr(nbits, "chunks_of", swapped)
+    monkeypatch.setattr(Matrix, "runs", swapped)
     with pytest.raises(exportkit.ParityError, match=r"codes stored for model.layers.0.mlp.\w+_proj.weight and 1 more"):
         exportkit.export(model, out, quantize="int8")
     assert not out.exists()
