@@ -171,3 +171,7 @@ def stacked(members: Sequence[StoredTensor], axis: int) -> StoredTensor:
 
 def selected(whole: StoredTensor, axis: int, place: int) -> StoredTensor:
     return reshaped(narrowed(whole, axis, place, 1), (*whole.shape[:axis], *whole.shape[axis + 1 :]))
+
+
+def unstacked(stack: StoredTensor) -> list[StoredTensor]:
+    return [selected(stack, 0, place) for place in range(stack.shape[0])]

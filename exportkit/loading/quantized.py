@@ -14,7 +14,7 @@ import torch
 
 from exportkit.compat.torch import own_tensors
 from exportkit.errors import InputError
-from exportkit.loading.stored import Header
+from exportkit.loading.stored import Header, leaf
 from exportkit.loading.unused import OLD_BUFFERS
 
 SETTINGS = ("quantization_config", "compression_config")
@@ -48,21 +48,17 @@ def refuse_quantized_config(name: str, config: Mapping[str, object]) -> None:
         raise _live_refusal(name, f"with {method_of(settings)}")
 
 
-def _leaf(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
 def find_codes(stored: Mapping[str, Header], model: torch.nn.Module) -> str | None:
     """Words for a stored tensor that loading into `model` would misread. Custom code may decode its own."""
     tensors = model.state_dict()
-    floats = {_leaf(key) for key, tensor in tensors.items() if tensor.is_floating_point()}
-    integers = {_leaf(key) for key, tensor in tensors.items() if not tensor.is_floating_point()}
-    scales = [key for key in stored if _SCALE.search(_leaf(key)) and _leaf(key) not in floats | integers]
+    floats = {leaf(key) for key, tensor in tensors.items() if tensor.is_floating_point()}
+    integers = {leaf(key) for key, tensor in tensors.items() if not tensor.is_floating_point()}
+    scales = [key for key in stored if _SCALE.search(leaf(key)) and leaf(key) not in floats | integers]
     for key, header in stored.items():
         if len(header.shape) < 2 or OLD_BUFFERS.search(key):
             continue
-        is_weight = _leaf(key) in floats or "weight" in _leaf(key) or bool(scales)
-        if header.is_integer and is_weight and _leaf(key) not in integers:
+        is_weight = leaf(key) in floats or "weight" in leaf(key) or bool(scales)
+        if header.is_integer and is_weight and leaf(key) not in integers:
             return f"with {key} stored as {header.dtype}"
         if header.is_narrow_float and scales:
             return f"with {key} stored as {header.dtype} and scales such as {scales[0]}"

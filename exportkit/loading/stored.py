@@ -16,6 +16,11 @@ _CHUNK = 2**23
 _IN_CACHE = 2**19  # elements whose copies stay in the processor's cache, and take no new pages
 
 
+def leaf(key: str) -> str:
+    """A tensor's name within its module."""
+    return key.rpartition(".")[2]
+
+
 def row_chunks(shape: tuple[int, ...], most: int = _CHUNK) -> Iterator[slice]:
     """Runs of rows that are small enough to hold in memory."""
     step = max(1, most // max(1, math.prod(shape[1:])))

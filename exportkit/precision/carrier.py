@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from exportkit.contract.options import GraphOptions
 from exportkit.errors import some
 from exportkit.loading.codes import Coded
-from exportkit.loading.schemes.matrices import Computed, Stack, Transposed
+from exportkit.loading.schemes.matrices import Computed, Transposed
 from exportkit.loading.source import Source
 from exportkit.loading.stored import StoredTensor
 from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
@@ -40,8 +40,7 @@ def _against_all(options: GraphOptions, skeleton: Skeleton) -> str | None:
 
 def _with_parts(use: Compressible) -> Iterator[tuple[Matrix, Sequence[StoredTensor]]]:
     """Each matrix, with the stored ones that make it up. With none, if loading makes it in another way."""
-    parts = [each for part in use.weight.parts for each in (part.experts if isinstance(part, Stack) else [part])]
-    matrices = use.matrices
+    parts, matrices = use.weight.parts, use.matrices
     count = len(parts) // len(matrices)
     for number, matrix in enumerate(matrices):
         own = parts[number * count :][:count]

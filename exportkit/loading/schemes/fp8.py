@@ -6,8 +6,9 @@ block of `weight_block_size`, a row, or the whole matrix. Stacked experts have t
 
 from __future__ import annotations
 
+from exportkit.loading.arranged import stacked, unstacked
 from exportkit.loading.schemes import tables
-from exportkit.loading.schemes.matrices import Layer, Scaled, Stack
+from exportkit.loading.schemes.matrices import Scaled
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import FLOATS, FP8, Tensors
@@ -45,8 +46,8 @@ class Fp8(Scheme):
             scales = tensors.take(scales_key, self._scale_types, *((*experts, *grid) for grid in blocks))
             block = blocks[scales.shape[len(experts) :]]
             if experts:
-                pairs = zip(Layer.all_of(codes), Layer.all_of(scales), strict=True)
-                tensors.put(Stack.of([_matrix(*pair, block) for pair in pairs]))
+                pairs = zip(unstacked(codes), unstacked(scales), strict=True)
+                tensors.put(stacked([_matrix(*pair, block) for pair in pairs], 0))
             else:
                 tensors.put(_matrix(codes, scales, block))
         self.unrounded |= tensors.drop_run_time_scales()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +29,8 @@ class Computed(StoredTensor):
 
 @dataclass(frozen=True)
 class Transposed(Computed):
+    """Unlike `arranged.transposed`, it counts as the checkpoint's own matrix, whose codes a kernel may take."""
+
     matrix: StoredTensor
 
     @classmethod
@@ -38,35 +39,6 @@ class Transposed(Computed):
 
     def values(self, *spans: slice) -> torch.Tensor:
         return self.matrix.part(spans[::-1]).T
-
-
-@dataclass(frozen=True)
-class Stack(Computed):
-    """A matrix for each expert."""
-
-    experts: tuple[StoredTensor, ...]
-
-    @classmethod
-    def of(cls, matrices: Sequence[StoredTensor]) -> Stack:
-        return cls((len(matrices), *matrices[0].shape), FP32, matrices[0].key, tuple(matrices))
-
-    def values(self, *spans: slice) -> torch.Tensor:
-        return torch.stack([matrix.part(spans[1:]) for matrix in self.experts[spans[0]]])
-
-
-@dataclass(frozen=True)
-class Layer(StoredTensor):
-    """One expert's share of stacked codes or scales."""
-
-    stack: StoredTensor
-    place: int
-
-    @classmethod
-    def all_of(cls, stack: StoredTensor) -> list[Layer]:
-        return [cls(stack.shape[1:], stack.dtype, stack.key, stack, place) for place in range(stack.shape[0])]
-
-    def part(self, index: Index) -> torch.Tensor:
-        return self.stack.part((slice(self.place, self.place + 1), *index))[0]
 
 
 @dataclass(frozen=True)

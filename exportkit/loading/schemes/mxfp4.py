@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import torch
 
+from exportkit.loading.arranged import stacked, unstacked
 from exportkit.loading.schemes import tables
-from exportkit.loading.schemes.matrices import Layer, Scaled, Stack, Transposed
+from exportkit.loading.schemes.matrices import Scaled, Transposed
 from exportkit.loading.schemes.scheme import Scheme
 from exportkit.loading.schemes.settings import Settings
 from exportkit.loading.schemes.tensors import Tensors
@@ -30,8 +31,8 @@ class Mxfp4(Scheme):
         for key in tensors.stems("_blocks"):
             blocks = tensors.take(f"{key}_blocks", ["U8"], (None, None, None, _BYTES))
             scales = tensors.take(f"{key}_scales", ["U8", "F8_E8M0"], blocks.shape[:3])
-            experts = zip(Layer.all_of(blocks), Layer.all_of(scales), strict=True)
-            tensors.put(Stack.of([Transposed.of(_expert(key, *each)) for each in experts]))
+            experts = zip(unstacked(blocks), unstacked(scales), strict=True)
+            tensors.put(stacked([Transposed.of(_expert(key, *each)) for each in experts], 0))
 
 
 def _expert(key: str, blocks: StoredTensor, scales: StoredTensor) -> Scaled:

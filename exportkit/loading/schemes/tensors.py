@@ -9,7 +9,7 @@ import torch
 
 from exportkit.errors import InputError
 from exportkit.loading.schemes.matrices import Transposed
-from exportkit.loading.stored import StoredTensor
+from exportkit.loading.stored import StoredTensor, leaf
 
 FLOATS = ("F32", "BF16", "F16")
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -17,10 +17,6 @@ _RUN_TIME_SCALES = {
     "activations": re.compile(r"((input|output|act|activation)(_global)?_(scale|zero_point)|\w+_activation_scale)"),
     "KV cache": re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)"),
 }
-
-
-def _leaf(key: str) -> str:
-    return key.rpartition(".")[2]
 
 
 def _endings(path: str) -> list[str]:
@@ -34,7 +30,7 @@ class Tensors:
         self._name, self._scheme = name, scheme
         self.unread = dict(stored)
         self.matrices: dict[str, StoredTensor] = {}
-        self._own_leaves = set(map(_leaf, outline.state_dict()))
+        self._own_leaves = set(map(leaf, outline.state_dict()))
         modules = dict(outline.named_modules(remove_duplicate=False))
         self._modules = {ending: module for path, module in modules.items() for ending in _endings(path)} | modules
 
@@ -72,9 +68,9 @@ class Tensors:
     def drop_run_time_scales(self) -> set[str]:
         """Returns what they would have rounded."""
         rounded = set()
-        for key in [key for key in self.unread if _leaf(key) not in self._own_leaves]:
+        for key in [key for key in self.unread if leaf(key) not in self._own_leaves]:
             for what, pattern in _RUN_TIME_SCALES.items():
-                if pattern.fullmatch(_leaf(key)):
+                if pattern.fullmatch(leaf(key)):
                     del self.unread[key]
                     rounded.add(what)
         return rounded
@@ -83,7 +79,7 @@ class Tensors:
         for key, tensor in self.unread.items():
             if tensor.is_narrow_float:
                 raise self.damaged(f"{key} is stored as {tensor.dtype}, and has no scales that exportkit can read")
-            if re.search(companions, key) and _leaf(key) not in self._own_leaves:
+            if re.search(companions, key) and leaf(key) not in self._own_leaves:
                 raise self.damaged(f"{key} belongs to no matrix that exportkit can read")
 
 
