@@ -26,6 +26,7 @@ from exportkit.loading.custom import (
     refuse_skipped_hooks,
     why_it_fails,
 )
+from exportkit.loading.experts import odd_expert
 from exportkit.loading.files import can_be_mapped, stored_tensors
 from exportkit.loading.generation import saved_generation_config
 from exportkit.loading.lazy import WeightWritten, make_lazy
@@ -58,7 +59,7 @@ from exportkit.loading.unused import (
 from exportkit.loading.weights import Skeleton
 from exportkit.patching.engine import for_loading
 from exportkit.system.files import plain_json
-from exportkit.system.resources import CHECK_PEAK, is_large, require_memory_for_check, size_text
+from exportkit.system.resources import CHECK_PEAK, require_memory_for_check, size_text
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"  # with trust_remote_code, transformers runs it as `generate`
 
@@ -228,9 +229,8 @@ class CheckpointSource(Source):
             if is_own:
                 problem = why_it_fails(error, getattr(self.config, "transformers_version", None))
                 raise InputError(f"The weights of {self.name} can't be loaded into its code: {problem}") from error
-            raise InputError(
-                f"The weights of {self.name} can't be loaded ({brief(error)}). Download them again."
-            ) from error
+            problem = odd_expert(self._headers) or brief(error)
+            raise InputError(f"The weights of {self.name} can't be loaded ({problem}). Download them again.") from error
 
     def _refuse_unset(self, model: transformers.PreTrainedModel, what: str, names: list[str]) -> None:
         """Only a classifier's head may be left to an adapter."""
@@ -296,7 +296,7 @@ class CheckpointSource(Source):
     def skeleton(self) -> Skeleton:
         if skeleton := self._streamed(merged=True):
             return skeleton
-        if self.streams and is_large(self.parameter_count):
+        if self.streams and self.sizes.is_large:
             size = size_text(4 * self.parameter_count)
             progress.step(f"This model's weights can't stay in their files, and take {size} more")
         return Skeleton(self.merged())

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import transformers
 
 from exportkit.loading.codes import Coded
+from exportkit.system.resources import is_large
 
 _SCALE_AND_ZERO = 4.5  # bytes for each block of a checkpoint's codes, in a graph
 
@@ -31,6 +33,11 @@ class Sizes:
     attention: int  # the width of all heads
     coded: int  # parameters that the checkpoint holds as codes which a kernel may take
     coded_bytes: float
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Decided once, since the free memory changes, and the estimate and all parts of a check must agree."""
+        return is_large(self.parameters)
 
 
 def _setting(config: transformers.PretrainedConfig, name: str, default: int) -> int:

@@ -41,7 +41,6 @@ from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
 from exportkit.runtime.runner import Feed, Runner
 from exportkit.runtime.whole import open_whole
-from exportkit.system.resources import is_large
 from exportkit.system.spill import spilling
 from exportkit.tasks.heads import HeadSource
 from exportkit.tasks.probe import Probe, probe
@@ -109,8 +108,8 @@ class Checker:
         self, source: Source, path: Path, options: CheckOptions, providers: Sequence[Provider] = (CPU,)
     ) -> None:
         self.source, self.path, self.options = source, path, options
-        self.settings = for_checking(source.parameter_count, providers)
-        self._streams = is_large(source.parameter_count)
+        self.settings = for_checking(source.sizes, providers)
+        self._streams = source.sizes.is_large
         self._fallbacks: dict[str, list[str]] = {}
         _require_place_for(options.prompts, source)
         self._prompts = _encoded(source, path, options.prompts)

@@ -32,12 +32,13 @@ from exportkit.contract.recording import (
 from exportkit.contract.report import ScenarioResult
 from exportkit.contract.signature import DECODER, EMBED_TOKENS, INPUT_IDS, encoder_component
 from exportkit.errors import ExportError
+from exportkit.loading.sizes import Sizes
 from exportkit.parity.compare import FORBIDDEN, TOLERANCE, watched
 from exportkit.parity.recorded_calls import further_input, recorded_calls, short
 from exportkit.parity.scenarios import AFTER_PADDING, CACHE_FULL, CACHE_JUNK, CACHE_WRAP, Scenario, Step
+from exportkit.parity.sessions import for_checking
 from exportkit.runtime.replay import Graphs, replay
 from exportkit.runtime.runner import Output, Tensor
-from exportkit.runtime.session import SessionSettings
 from exportkit.runtime.verify import open_steps
 from exportkit.system.lockstep import in_lockstep
 from exportkit.tasks.part import Encoder
@@ -151,11 +152,11 @@ class Recorder:
             position_axes=spec.position_axes or None,
         )
 
-    def finished(self, folder: Path, settings: SessionSettings, notes: list[str]) -> RecordedGraph | None:
+    def finished(self, folder: Path, sizes: Sizes, notes: list[str]) -> RecordedGraph | None:
         """Replay the steps on the CPU, to find their bounds. `notes` learns of those that are left out."""
         manifest, options, graph = self._manifest, self._manifest.options, self._graph()
         with progress.long_step("Recording steps for `verify`", _MOST_STEPS):
-            results = _replayed(open_steps(folder, manifest, settings)[0], graph, together=not settings.repack)
+            results = _replayed(open_steps(folder, manifest, for_checking(sizes))[0], graph, sizes.is_large)
         for result in results:
             if result.status == "failed" and (result.reason or not options.quantize):
                 raise ExportError(

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 from exportkit.contract.report import CPU
 from exportkit.runtime.providers import Provider
 from exportkit.runtime.session import SessionSettings
-from exportkit.system.resources import is_large
 
 if TYPE_CHECKING:
     import onnx
 
+    from exportkit.loading.sizes import Sizes
 
-def for_checking(parameters: int, providers: Sequence[Provider] = (CPU,)) -> SessionSettings:
+
+def for_checking(sizes: Sizes, providers: Sequence[Provider] = (CPU,)) -> SessionSettings:
     """A check takes few steps, and holds no more of a large model than it must."""
     settings = SessionSettings(providers, spin=False)
-    if not (settings.is_cpu and is_large(parameters)):
+    if not (settings.is_cpu and sizes.is_large):
         return settings
     from exportkit.parity.large.session import MappedSettings
 

@@ -15,7 +15,6 @@ from exportkit.errors import ExportError, InputError, ParityError, brief
 from exportkit.loading.source import Source
 from exportkit.parity.checker import Checker
 from exportkit.parity.recorder import Recorder
-from exportkit.parity.sessions import for_checking
 
 
 def _blame_providers(report: Report, checker: Checker, manifest: Manifest) -> bool:
@@ -80,7 +79,7 @@ def check_and_record(
         reports.append(report := check_new_export(source, folder, each, recorder))
         label(report, each.options)
         require_passed(report, each.options.generates)
-        if graph := recorder.finished(folder, for_checking(source.parameter_count), report.notes):
+        if graph := recorder.finished(folder, source.sizes, report.notes):
             recorded.append(graph)
         name = f"parity_{variant}.json" if number else PARITY
         (folder / name).write_text(report.to_json(graph="."), encoding="utf-8")

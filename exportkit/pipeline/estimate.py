@@ -18,11 +18,11 @@ from exportkit.system.resources import (
     CHECK_PEAK,
     STRETCH,
     fits_comfortably,
-    is_large,
     require_disk,
     require_memory_for_check,
     size_text,
 )
+from exportkit.tasks.texts import CALIBRATION_LENGTH, CALIBRATION_TOKENS, HELD_OUT_LENGTH, rows_per_batch
 
 _FLOAT = 4
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125, "int4": 0.69}  # for each weight, with its share of the scales
@@ -31,7 +31,7 @@ _LIBRARIES, _CHECKING = 5.5e8, 7e8  # bytes, with a trace; and with onnxruntime 
 _BY_MATRIX = 1e5  # bytes that onnxruntime takes for a quantized product
 _SPILLED = 3.5e8  # bytes of activations that lie among the caches in the temporary files
 _CHUNKS = 3e8  # the runs of rows that are being converted
-_SCENARIO_TOKENS, _FAR_TOKENS, _HELD_OUT_TOKENS, _CALIBRATION_TOKENS = 330, 3328, 512, 2560
+_SCENARIO_TOKENS, _FAR_TOKENS = 330, 3328
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def graph_bytes(sizes: Sizes, options: GraphOptions) -> float:
 
 def _calibrating(sizes: Sizes) -> float:
     """A backward pass keeps the activations of all layers, for fewer tokens the larger the model is."""
-    tokens = min(128 * max(1, 2**29 // sizes.parameters), _CALIBRATION_TOKENS)
+    tokens = min(CALIBRATION_LENGTH * rows_per_batch(sizes.parameters), CALIBRATION_TOKENS)
     return _FLOAT * tokens * (1.5 * sizes.outputs + 3 * sizes.vocabulary)
 
 
@@ -81,11 +81,11 @@ def _packed(sizes: Sizes, options: GraphOptions) -> float:
 def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
     """`streams` says that the model's weights can stay in their files."""
     is_quantized = bool(options.quantize) or _carries(sizes, options)
-    logits = 3 * _FLOAT * sizes.vocabulary * (_HELD_OUT_TOKENS if is_quantized else _SCENARIO_TOKENS)
+    logits = 3 * _FLOAT * sizes.vocabulary * (HELD_OUT_LENGTH if is_quantized else _SCENARIO_TOKENS)
     by_token = _FLOAT * sizes.cache
     caches = by_token * (_FAR_TOKENS + 2 * sizes.window)
     static = by_token * (options.max_length or 0)  # of one row
-    if not is_large(sizes.parameters):
+    if not sizes.is_large:
         return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches + 8 * static)
     held = 0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
     nodes = _BY_MATRIX * sizes.matrices if is_quantized else 0

@@ -22,7 +22,6 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.passes.order import run_passes, storage_passes
 from exportkit.lowering.rules import Pass
 from exportkit.parity.sessions import for_checking
-from exportkit.precision.branches import move_constants_into_branches
 from exportkit.precision.carrier import Carrier, dequantizing_all
 from exportkit.precision.nbits import store_in_blocks
 from exportkit.precision.products import respell_products
@@ -124,10 +123,6 @@ class Lowered:
             for graph in self.graphs:
                 run_passes(graph, storage_passes(precision))
             write_onnx(self.graphs, job.folder)
-            for graph in self.graphs:
-                if any(rows.expert for each in graph.facts.quantized.values() for rows in each.parts):
-                    for component in graph.components:
-                        move_constants_into_branches(job.folder / component.file(job.options))
             if self.encoder:
                 self.graph.spec = replace(self.graph.spec, encoder=self.encoder.spec.encoder)
                 self.graph.facts.include(self.encoder.facts)
@@ -138,7 +133,7 @@ class Lowered:
     def runner(self, job: Job) -> Runner:
         self.store(job)
         manifest = job.manifest(self.graph.spec, self.graph.facts)
-        return open_folder(job.folder, manifest, for_checking(job.source.parameter_count))
+        return open_folder(job.folder, manifest, for_checking(job.source.sizes))
 
     def write(self, job: Job) -> Manifest:
         """With the fingerprints of the weights whose change the scenarios could miss."""

@@ -50,7 +50,7 @@ def _of_whole(job: Job, source: WholeSource, lowered: Lowered) -> Measure:
 
     def measure(stored: Lowered) -> Quality:
         manifest = job.manifest(stored.graph.spec, stored.graph.facts)
-        return score_whole(open_whole(job.folder, manifest, for_checking(source.parameter_count)), expected)
+        return score_whole(open_whole(job.folder, manifest, for_checking(source.sizes)), expected)
 
     return measure
 
@@ -64,7 +64,7 @@ def _of_head(job: Job, lowered: Lowered) -> Measure:
 
     def measure(stored: Lowered) -> Quality:
         manifest = job.manifest(stored.graph.spec, stored.graph.facts)
-        runner = EncoderRunner(job.folder, manifest, for_checking(job.source.parameter_count))
+        runner = EncoderRunner(job.folder, manifest, for_checking(job.source.sizes))
         return score_head(runner.run, spec, expected)
 
     return measure

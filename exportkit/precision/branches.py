@@ -7,19 +7,14 @@ gathered out of a stack are dequantized whole at every call, which takes about t
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from exportkit.lowering.emitter import BOOL, FLOAT, Emitter, Value, dims, operands
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.passes.experts import ExpertProduct
-from exportkit.runtime.graph_file import graphs_in
+from exportkit.lowering.passes.experts import EXPERT_BRANCH, ExpertProduct
 
 Multiply = Callable[[Emitter, Value, int], Value]  # rows by the matrix of the expert with this number
-
-_BRANCH = "experts_branch"
 
 
 def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -> None:
@@ -33,7 +28,7 @@ def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -
         return g.op("If", is_early, dtype=FLOAT, then_branch=branch(experts[:half]), else_branch=branch(experts[half:]))
 
     def branch(experts: range) -> ir.Graph:
-        body = Emitter(ir.Graph([], [], nodes=[], name=graph.g.name(_BRANCH)), outer=graph.g)
+        body = Emitter(ir.Graph([], [], nodes=[], name=graph.g.name(EXPERT_BRANCH)), outer=graph.g)
         body.graph.outputs.append(among(body, experts))
         return body.graph
 
@@ -44,18 +39,3 @@ def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -
     graph.replace(product.gemm.outputs[0], among(g, range(dims(stack)[0])))
     scope.remove([product.gemm, product.gather], safe=True)
     scope.sort()
-
-
-def move_constants_into_branches(file: Path) -> None:
-    """onnxruntime repacks no constant that is declared further out than the next graph. The data file is unchanged."""
-    model = onnx.load(str(file), load_external_data=False)
-    outermost, moved = {tensor.name: tensor for tensor in model.graph.initializer}, set()
-    for scope in graphs_in(model.graph):
-        if scope.name.startswith(_BRANCH):
-            own = sorted({name for node in scope.node for name in node.input if name in outermost})
-            scope.initializer.extend(outermost[name] for name in own)
-            moved.update(own)
-    if moved:
-        del model.graph.initializer[:]
-        model.graph.initializer.extend(tensor for name, tensor in outermost.items() if name not in moved)
-        file.write_bytes(model.SerializeToString())

@@ -24,9 +24,9 @@ from exportkit.precision.blocks import Blocks, compensation, restored, to_4_bits
 from exportkit.precision.stacks import Expert, experts_of, whole
 from exportkit.precision.streaming import Streaming, Tensor, chunks_of
 from exportkit.tasks.batches import Batch
+from exportkit.tasks.texts import rows_per_batch
 
 _COLUMNS = 2048  # inputs whose correlations are kept together; this bounds the memory
-_PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
 _BLENDED_TOKENS = 256  # what the stack's inputs weigh, beside an expert's own
 
 
@@ -63,7 +63,7 @@ class Calibration:
         """Measure the matrices in `measured`, and round those in `four_bits`."""
         self._measured, self._four_bits = measured, four_bits
         model: transformers.PreTrainedModel = self._skeleton.model
-        size = max(1, _PARAMETERS_PER_BATCH // sum(parameter.numel() for parameter in model.parameters()))
+        size = rows_per_batch(sum(parameter.numel() for parameter in model.parameters()))
         batches, generator = inputs.split(size), torch.Generator().manual_seed(0)
         with progress.long_step("Measuring each matrix's sensitivity", len(batches)):
             for batch in batches:

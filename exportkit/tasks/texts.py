@@ -9,8 +9,9 @@ import transformers
 
 from exportkit.contract.spec import DecoderSpec
 
-_CALIBRATION_LENGTH, _HELD_OUT_LENGTH = 128, 512
-_RANDOM_TOKENS = 2560  # about as many as the calibration text has
+CALIBRATION_LENGTH, HELD_OUT_LENGTH = 128, 512
+CALIBRATION_TOKENS = 2560  # about as many as its text has
+_PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
 
 
 def read(name: str) -> str:
@@ -34,7 +35,7 @@ def _ids(name: str, tokenizer: transformers.PreTrainedTokenizerBase | None, spec
         ids = torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
         return ids[ids < min(spec.token_count, spec.vocab_size)]  # a tokenizer may be larger than the model's table
     generator = torch.Generator().manual_seed(len(name))
-    return torch.randint(min(spec.token_count, spec.vocab_size), (_RANDOM_TOKENS,), generator=generator)
+    return torch.randint(min(spec.token_count, spec.vocab_size), (CALIBRATION_TOKENS,), generator=generator)
 
 
 def _rows(
@@ -50,14 +51,19 @@ def _rows(
 
 
 def calibration(tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
-    return _rows(_ids("calibration", tokenizer, spec), _CALIBRATION_LENGTH, tokenizer, spec)
+    return _rows(_ids("calibration", tokenizer, spec), CALIBRATION_LENGTH, tokenizer, spec)
+
+
+def rows_per_batch(parameters: int) -> int:
+    """Of the calibration text, for one backward pass."""
+    return max(1, _PARAMETERS_PER_BATCH // parameters)
 
 
 def held_out(
     tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec, stepwise: bool
 ) -> tuple[str, torch.Tensor]:
     """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
-    row = _rows(_ids("held_out", tokenizer, spec), _HELD_OUT_LENGTH, tokenizer, spec)[:1]
+    row = _rows(_ids("held_out", tokenizer, spec), HELD_OUT_LENGTH, tokenizer, spec)[:1]
     lengths = range(1, row.shape[1] + 1)
     if stepwise:
         length = next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths))

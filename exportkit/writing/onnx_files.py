@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from exportkit import progress
@@ -17,7 +18,9 @@ from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import DECODER, Component, data_file
 from exportkit.lowering.emitter import FLOAT, Value, dims, typed
 from exportkit.lowering.graph import Graph, extracted
+from exportkit.lowering.passes.experts import EXPERT_BRANCH
 from exportkit.lowering.tensors import StreamedTensor
+from exportkit.runtime.graph_file import graphs_in
 from exportkit.targets import group_query_attention as gqa
 from exportkit.writing.inputs import keep_inputs_in_use
 from exportkit.writing.transformers_js import with_aliases
@@ -164,7 +167,20 @@ def _write_model_apart(model: ir.Model, folder: Path, options: GraphOptions, com
         value.const_value = tensor
 
 
+def _move_constants_into_branches(graph: onnx.GraphProto) -> None:
+    """onnxruntime repacks no constant that is declared further out than the next graph."""
+    outermost, moved = {tensor.name: tensor for tensor in graph.initializer}, set()
+    for scope in graphs_in(graph):
+        if scope.name.startswith(EXPERT_BRANCH):
+            own = sorted({name for node in scope.node for name in node.input if name in outermost})
+            scope.initializer.extend(outermost[name] for name in own)
+            moved.update(own)
+    del graph.initializer[:]
+    graph.initializer.extend(tensor for name, tensor in outermost.items() if name not in moved)
+
+
 def _write_graph(model: ir.Model, path: Path) -> None:
     proto = ir.to_proto(model)
     del proto.graph.value_info[:]
+    _move_constants_into_branches(proto.graph)
     path.write_bytes(proto.SerializeToString())

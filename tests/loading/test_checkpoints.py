@@ -221,6 +221,16 @@ def test_a_broken_checkpoint_is_bad_input_and_leaves_nothing(message, checkpoint
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.parametrize(("rows", "message"), [(0, "is missing"), (95, r"is \[95, 64\], .* \[96, 64\]")])
+def test_the_expert_that_cannot_be_stacked_is_named(rows, message, tmp_path, out):
+    tiny_model("mixtral", num_hidden_layers=1).save_pretrained(source := tmp_path / "source")
+    weights, key = load_file(source / "model.safetensors"), "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+    cut = weights.pop(key)[:rows]
+    save_file(weights | ({key: cut} if rows else {}), source / "model.safetensors")
+    with pytest.raises(InputError, match=f"{key} {message}"):
+        exportkit.export(source, out)
+
+
 def with_marks(folder, encoding):
     for path in folder.glob("*.json"):
         path.write_bytes(path.read_text(encoding="utf-8").encode(encoding))

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import transformers
+from onnx.external_data_helper import ExternalDataInfo
 
 import exportkit
 from exportkit import progress
@@ -91,8 +92,8 @@ def test_stretches_round_activations_as_the_whole_graph_does(checkpoint, out, mo
 def test_a_change_in_the_published_bytes_fails(options, tmp_path, out, monkeypatch):
     exportkit.export(source := saved("llama", tmp_path), out, check=False, **options)
     tensors = onnx.load(out / "onnx" / "model.onnx", load_external_data=False).graph.initializer
-    place = weights.place_of(next(each for each in tensors if "layers.1.mlp.down_proj" in each.name))
-    data = np.memmap(out / "onnx" / place["location"], np.uint8, "r+", int(place["offset"]), int(place["length"]))
+    place = ExternalDataInfo(next(each for each in tensors if "layers.1.mlp.down_proj" in each.name))
+    data = np.memmap(out / "onnx" / place.location, np.uint8, "r+", place.offset, place.length)
     data[-256:] = data[:256]
     data.flush()
     (out / "exportkit.json").unlink()  # whose digests would tell at once

@@ -13,6 +13,8 @@ from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Rule, require
 from exportkit.lowering.tensors import add_weight, is_weight, weight_of
 
+EXPERT_BRANCH = "experts_branch"  # how the name starts of each graph that leads to one expert's product
+
 
 def _by_expert(g: Emitter, rows: Value, matrices: Value, experts: Value, transposed: bool) -> Value:
     """rows [R, K] by matrices [E, N, K], or [E, K, N] if transposed: a Loop with a turn for each chosen expert."""

@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
 
-from exportkit.parity.large.weights import PRODUCT, dtype_of, is_mappable, place_of, setting
+from exportkit.parity.large.weights import PRODUCT, dtype_of, is_mappable, setting
 from exportkit.runtime.graph_file import graphs_in
 
 _AT_ONCE = 2**20  # elements
@@ -35,14 +36,14 @@ class _Splitter:
 
     def _rows(self, tensor: onnx.TensorProto, rows: range, shape: Sequence[int] | None = None) -> str:
         """These rows of the codes, the scales or the zeros, as a tensor that lies at their place in the file."""
-        place, row = place_of(tensor), math.prod(tensor.dims) // self._height
+        place, row = ExternalDataInfo(tensor), math.prod(tensor.dims) // self._height
         own = [len(rows), *tensor.dims[1:]] if tensor.dims[0] == self._height else [len(rows) * row]
         name = f"{tensor.name} for {self._node.output[0]} from row {rows.start}"
         part = self._graph.initializer.add(name=name, data_type=tensor.data_type, dims=shape or own)
         size = row * dtype_of(tensor).itemsize
-        offset = int(place.get("offset", 0)) + rows.start * size
+        offset = (place.offset or 0) + rows.start * size
         part.data_location = tensor.EXTERNAL
-        for key, value in (("location", place["location"]), ("offset", offset), ("length", len(rows) * size)):
+        for key, value in (("location", place.location), ("offset", offset), ("length", len(rows) * size)):
             part.external_data.add(key=key, value=str(value))
         return name
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.external_data_helper import ExternalDataInfo
 
 from exportkit.runtime.graph_file import graphs_in
 from exportkit.system.mapped import mapped
@@ -20,10 +21,6 @@ _NUMPY_HAS = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8, onnx.TensorProto.FL
 
 def setting(node: onnx.NodeProto, name: str) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
-
-
-def place_of(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
 
 
 def is_mappable(tensor: onnx.TensorProto) -> bool:
@@ -41,11 +38,11 @@ class MappedWeights:
         self._files: dict[str, np.ndarray] = {}
 
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
-        place, dtype = place_of(tensor), dtype_of(tensor)
-        if (name := place["location"]) not in self._files:
+        place, dtype = ExternalDataInfo(tensor), dtype_of(tensor)
+        if (name := place.location) not in self._files:
             with (self._path.parent / name).open("rb") as file:
                 self._files[name] = np.frombuffer(mapped(file), np.uint8)
-        data = self._files[name][int(place.get("offset", 0)) :][: math.prod(tensor.dims) * dtype.itemsize]
+        data = self._files[name][place.offset :][: math.prod(tensor.dims) * dtype.itemsize]
         return data.view(dtype).reshape(tensor.dims)
 
     def lend(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> list[onnxruntime.OrtValue]:
