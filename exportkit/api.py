@@ -167,7 +167,7 @@ def export(
         if source.sentence:
             source.sentence.write(folder)
         options, *others = (options_for(source, each) for each in graphs)
-        announce(exporting(source.sizes, [options, *others], source.streams, check), folder, check)
+        announce(exporting(source.sizes, [options, *others], source.streams, check), folder, check, options.has_parts)
         manifest, reports = build(Job(source, options, folder), others=others), []
         if check:
             from exportkit.pipeline.check import check_and_record
@@ -234,8 +234,9 @@ def check(
         from exportkit.pipeline.check import check_export
         from exportkit.pipeline.estimate import announce, checking
 
-        announce(checking(source.sizes, manifest.options if manifest else GraphOptions(), source.streams), None, True)
-        if manifest and manifest.options.has_parts:
+        built = manifest.options if manifest else GraphOptions()
+        announce(checking(source.sizes, built, source.streams), None, True, built.has_parts)
+        if built.has_parts:
             from exportkit.loading.processor import ProcessorSource
             from exportkit.loading.tokenizer import TokenizerSource
 

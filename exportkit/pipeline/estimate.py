@@ -105,12 +105,13 @@ def exporting(sizes: Sizes, graphs: Sequence[GraphOptions], streams: bool, check
     return Estimate(memory, published + waiting, scratch, published + max(waiting, scratch))
 
 
-def announce(estimate: Estimate, folder: Path | None, check: bool) -> None:
-    """`folder` is the one that is written, if any."""
+def announce(estimate: Estimate, folder: Path | None, check: bool, has_encoder: bool) -> None:
+    """`folder` is the one that is written, if any. How large an encoder's inputs are, only its processor knows."""
     if check:
         require_memory_for_check(estimate.memory - _CHECKING)
     if folder:
         require_disk(folder, estimate.written)
     on_disk = f" and {size_text(estimate.disk)} on disk" if estimate.disk else ""
     scratch = f", {size_text(estimate.scratch)} of it in {tempfile.gettempdir()}" if estimate.scratch else ""
-    progress.step(f"This needs about {size_text(estimate.memory)} of memory{on_disk}{scratch}")
+    more = ", and more memory for the encoder's inputs" if has_encoder else ""
+    progress.step(f"This needs about {size_text(estimate.memory)} of memory{on_disk}{scratch}{more}")

@@ -27,6 +27,7 @@ from exportkit.tasks.part import (
     DecoderPart,
     Encoder,
     EncoderPart,
+    Split,
     Tensor,
     Tensors,
     accepted,
@@ -124,9 +125,7 @@ class _Decoder(DecoderPart):
 
 
 @dataclass(frozen=True)
-class EncoderDecoder:
-    """What one run showed of where the model parts."""
-
+class EncoderDecoder(Split):
     spec: EncoderSpec
     examples: Sequence[Tensors]
     width: int  # of what the decoder reads

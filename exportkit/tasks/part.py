@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -24,6 +24,14 @@ from exportkit.errors import ExportError
 
 Tensor = torch.Tensor
 Tensors = Mapping[str, Tensor]
+
+
+class Split:
+    """What one run showed of where a model parts. It holds nothing of the model, and never changes."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of a part share it, since its examples can take a gigabyte."""
+        return self
 
 
 class Part(torch.nn.Module):

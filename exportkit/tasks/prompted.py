@@ -30,6 +30,7 @@ from exportkit.tasks.part import (
     DecoderPart,
     Encoder,
     EncoderPart,
+    Split,
     Tensor,
     Tensors,
     accepted,
@@ -153,9 +154,7 @@ def _position_axes(model: transformers.PreTrainedModel, sample: Inputs) -> int:
 
 
 @dataclass(frozen=True)
-class Prompted:
-    """What one run showed of where the model parts."""
-
+class Prompted(Split):
     spec: EncoderSpec
     features: Features
     examples: Sequence[Tensors]

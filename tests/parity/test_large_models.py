@@ -18,13 +18,18 @@ import exportkit
 from exportkit import progress
 from exportkit.loading import lazy
 from exportkit.loading.checkpoint_source import CheckpointSource
+from exportkit.loading.live import eager_copy
+from exportkit.loading.source import open_source
 from exportkit.parity.large import products, session, weights
 from exportkit.parity.large.stretches import StretchedSession
 from exportkit.runtime.session import SessionSettings
 from exportkit.system import resources, spill
 from exportkit.system.lockstep import in_lockstep, shared_call
 from exportkit.system.mapped import mapped
+from exportkit.tasks.whole import WholeSource
+from models.seq2seq import tiny_speech_model
 from models.tiny import tiny_model
+from models.vision import tiny_vision_model
 
 
 def as_large(monkeypatch):
@@ -74,6 +79,23 @@ def test_the_streamed_check_finds_what_the_held_one_does(kind, options, tmp_path
     if held.quality:
         assert streamed.quality.kl == pytest.approx(held.quality.kl, rel=0.2)
     assert exportkit.verify(tmp_path / "streamed").passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tiny", "kind", "task"),
+    [
+        (tiny_vision_model, "llava", "image-text-to-text"),
+        (tiny_speech_model, "whisper", "automatic-speech-recognition"),
+    ],
+)
+def test_a_whole_model_streams_and_its_scenarios_share_the_examples(tiny, kind, task, tmp_path, out, monkeypatch):
+    for each in tiny(kind):
+        each.save_pretrained(folder := tmp_path / "source")
+    as_large(monkeypatch)
+    assert exportkit.export(folder, out, task=task).report.passed
+    part = WholeSource(open_source(folder, task=task)).lazy()
+    assert eager_copy(part)._split.examples is part._split.examples
 
 
 def test_stretches_round_activations_as_the_whole_graph_does(checkpoint, out, monkeypatch):
