@@ -52,6 +52,12 @@ def test_a_type_gives_eagers_tokens(model_type, out):
     assert_eagers_tokens(model, out)
 
 
+@pytest.mark.parametrize("variant", ["q8", "q4"])
+def test_quantized_experts_give_the_tokens_that_load_gives(variant, out):
+    exportkit.export(tiny_model("mixtral", eos_token_id=None), out, target="web", variant=variant)
+    assert_eagers_tokens(exportkit.load(out), out)
+
+
 def test_the_default_target_does_not_load(folder):
     done = generate(folder)
     assert done.returncode != 0
