@@ -17,6 +17,7 @@ CASES = {
     "4 layers": (llama(1024, 2816, 4, tied=False), None),
     "40 layers": (llama(1024, 2816, 40, tied=False), None),
     "experts": (EXPERTS, "int8"),
+    "experts, int4": (EXPERTS, "int4"),
     "1.9B": (llama(4096, 14336, 4, tied=False), "int8"),
     "8B": (llama(4096, 14336, 32, tied=False), "int8"),
 }
