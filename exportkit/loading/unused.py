@@ -15,6 +15,7 @@ import transformers
 from exportkit.compat.torch import unsaved_buffers
 from exportkit.errors import InputError
 from exportkit.loading.computed import is_custom
+from exportkit.loading.stored import leaf
 
 # Tables that older versions saved, and that the model now computes.
 OLD_BUFFERS = re.compile(
@@ -77,8 +78,7 @@ def _meaning(
     key: str, owner: torch.nn.Module, model: transformers.PreTrainedModel, is_language_model: bool
 ) -> str | None:
     """What is lost with this tensor, and the way out. None if it may be left out."""
-    leaf = key.rpartition(".")[2]
-    if OLD_BUFFERS.search(key) or leaf in unsaved_buffers(owner):
+    if OLD_BUFFERS.search(key) or leaf(key) in unsaved_buffers(owner):
         return None
     if _MODALITIES.search(key) or isinstance(owner, torch.nn.ModuleList):
         return None

@@ -109,7 +109,6 @@ class Checker:
     ) -> None:
         self.source, self.path, self.options = source, path, options
         self.settings = for_checking(source.sizes, providers)
-        self._streams = source.sizes.is_large
         self._fallbacks: dict[str, list[str]] = {}
         _require_place_for(options.prompts, source)
         self._prompts = _encoded(source, path, options.prompts)
@@ -126,7 +125,7 @@ class Checker:
         return self._probe
 
     def _model(self, *, merged: bool = False) -> transformers.PreTrainedModel:
-        if self._streams:
+        if self.source.sizes.is_large:
             _ = self._probed  # on the skeleton, which reads no weights
             return self.source.lazy(merged=merged)
         model = self.source.merged() if merged else self.source.eager()
@@ -134,7 +133,7 @@ class Checker:
         return model
 
     def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
-        kind = LockstepEager if self._streams else EagerRunner
+        kind = LockstepEager if self.source.sizes.is_large else EagerRunner
         return kind(model or self._model(), self._probed, self._with_hidden)
 
     def _rounded(self, tie: Tie) -> EagerRunner:
@@ -216,7 +215,7 @@ class Checker:
         report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
         reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
         subject = replace(subject, open=partial(self._placed, subject.open))
-        subject = replace(subject, around=spilling) if self._streams else subject
+        subject = replace(subject, around=spilling) if self.source.sizes.is_large else subject
         report.scenarios = run_scenarios(reference, subject, self.scenarios)
         self._add_whole(report, reference, is_rounded=bool(tie and tie.contents.matrices))
         report.providers, report.fallbacks = self.settings.names, self._fallbacks

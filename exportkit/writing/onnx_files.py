@@ -175,8 +175,9 @@ def _move_constants_into_branches(graph: onnx.GraphProto) -> None:
             own = sorted({name for node in scope.node for name in node.input if name in outermost})
             scope.initializer.extend(outermost[name] for name in own)
             moved.update(own)
-    del graph.initializer[:]
-    graph.initializer.extend(tensor for name, tensor in outermost.items() if name not in moved)
+    if moved:
+        del graph.initializer[:]
+        graph.initializer.extend(tensor for name, tensor in outermost.items() if name not in moved)
 
 
 def _write_graph(model: ir.Model, path: Path) -> None:
