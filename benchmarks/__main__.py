@@ -8,7 +8,8 @@ from matplotlib import pyplot
 
 from benchmarks.peers import ROOT
 
-NAMES = ("speed", "generation", "whole", "cost", "quantization", "experts", "caches", "devices", "scale", "scale_int4")
+NAMES = ("speed", "families", "generation", "whole", "cost", "quantization", "experts", "caches", "devices")
+NAMES += ("scale", "scale_int4")
 RESULTS = ROOT / "out" / "benchmarks.json"
 OURS, THEIRS = "#1f6fb2", "#9aa4ae"
 
