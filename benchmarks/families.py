@@ -102,7 +102,8 @@ def compare(folders, eager, threads=THREADS, sessions=SESSIONS, prompts=PROMPTS)
 
 def run_family(family, beside=(), **settings):
     source = checkpoint(family)
-    peers = {"builder": peer_export("builder", builder_checkpoint(family)), "mobius": peer_export("mobius", source)}
+    builder = "builder-gemma3" if family == "gemma3_text" else "builder"
+    peers = {"builder": peer_export(builder, builder_checkpoint(family)), "mobius": peer_export("mobius", source)}
     missing = {tool: {"verdict": why} for tool, why in peers.items() if isinstance(why, str)}
     others = {tool: peers[tool] for tool in peers if tool not in missing} | {str(each): each for each in beside}
     with tempfile.TemporaryDirectory() as scratch:

@@ -68,6 +68,9 @@ def checkpoint(family):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         for vector in (each for each in model.parameters() if each.ndim == 1):
             vector.data += 0.1 * torch.randn_like(vector)  # so that a lost norm or bias shows
+        if family == "gemma4_text":  # its scores have no other scale, and such sharp attention magnifies any rounding
+            for layer in model.model.layers:
+                layer.self_attn.q_norm.weight.data /= 16
         return model
 
     return _kept(CACHE / "families" / family / "checkpoint", make)

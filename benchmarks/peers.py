@@ -20,6 +20,20 @@ import sys
 from optimum.exporters.onnx import main_export
 main_export(sys.argv[1], sys.argv[2], task=f"{sys.argv[3]}-with-past", do_validation=False)
 """
+# The builder reads Gemma 3's rotation from the fields that transformers 4 had for it.
+_BUILDER_GEMMA3 = """
+import runpy, transformers
+read = transformers.AutoConfig.from_pretrained
+def with_old_fields(*arguments, **options):
+    config = read(*arguments, **options)
+    if isinstance(config, transformers.Gemma3TextConfig):
+        config.rope_theta = config.rope_parameters["full_attention"]["rope_theta"]
+        config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+        config.rope_parameters["rope_type"] = "default"
+    return config
+transformers.AutoConfig.from_pretrained = with_old_fields
+runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+"""
 _EXPORTERS = """
 import sys, torch, transformers
 from transformers.exporters import OnnxConfig, OnnxExporter
@@ -69,6 +83,7 @@ def command(tool, source, out):
         "builder-int8": builder_command(source, out, "int8"),
         "builder-int4": builder_command(source, out, "int4"),
         "builder-int4-mixed": builder_command(source, out, "int4", "algo_config=k_quant_mixed"),
+        "builder-gemma3": [sys.executable, "-c", _BUILDER_GEMMA3, *builder_command(source, out)[3:]],
         "mobius": [*mobius, out],
         "optimum": [sys.executable, "-c", _OPTIMUM, source, out],
         "optimum-speech": [sys.executable, "-c", _OPTIMUM_WHOLE, source, out, "automatic-speech-recognition"],
