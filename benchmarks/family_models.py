@@ -27,10 +27,9 @@ FAMILIES = {
     | {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
     | {"rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10], "mrope_interleaved": True}},
     "lfm2": _GROUPED | {"layer_types": ["conv", "conv", "full_attention"] * 4, "intermediate_size": 4608},
-    "granitemoehybrid": _GROUPED  # Mamba 2, and no experts
-    | {"layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 3}
-    | {"mamba_n_heads": 48, "mamba_d_head": 32, "mamba_d_state": 128, "attention_multiplier": 0.125}
-    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 2048, "tie_word_embeddings": True},
+    "bamba": _GROUPED  # Mamba 2
+    | {"attn_layer_indices": [3, 7, 11], "mamba_n_heads": 24, "mamba_d_head": 64, "mamba_d_state": 128}
+    | {"intermediate_size": 2048},
     "qwen3_moe": _GROUPED
     | {"num_hidden_layers": 4, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256}
     | {"head_dim": 64, "norm_topk_prob": True, "tie_word_embeddings": True},
