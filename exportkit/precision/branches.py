@@ -17,15 +17,24 @@ from exportkit.lowering.passes.experts import EXPERT_BRANCH, ExpertProduct
 Multiply = Callable[[Emitter, Value, int], Value]  # rows by the matrix of the expert with this number
 
 
+def _binary_digits(g: Emitter, number: Value, count: int) -> list[Value]:
+    """Lowest first, out of a table, so that a branch holds nothing but its `If`. The number may count from the end."""
+    places = range((count - 1).bit_length())
+    if not places:
+        return []
+    table = g.const([[each >> place & 1 for place in places] for each in range(count)], BOOL)
+    return g.node("Split", [g.op("Gather", table, number, axis=0)], len(places), num_outputs=len(places))
+
+
 def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -> None:
     (stack, chosen), rows = operands(product.gather), operands(product.gemm)[0]
 
     def among(g: Emitter, experts: range) -> Value:
         if len(experts) == 1:
             return multiply(g, rows, experts[0])
-        half = len(experts) // 2
-        is_early = g.math("Less", chosen, experts[half], result=BOOL)
-        return g.op("If", is_early, dtype=FLOAT, then_branch=branch(experts[:half]), else_branch=branch(experts[half:]))
+        digit = (len(experts) - 1).bit_length() - 1  # the highest in which their numbers differ
+        early, late = experts[: 2**digit], experts[2**digit :]
+        return g.op("If", digits[digit], dtype=FLOAT, then_branch=branch(late), else_branch=branch(early))
 
     def branch(experts: range) -> ir.Graph:
         body = Emitter(ir.Graph([], [], nodes=[], name=graph.g.name(EXPERT_BRANCH)), outer=graph.g)
@@ -35,7 +44,7 @@ def branch_by_expert(graph: Graph, product: ExpertProduct, multiply: Multiply) -
     scope = product.gemm.graph
     assert isinstance(scope, ir.Graph)
     g = Emitter(scope, outer=graph.g)
-    chosen = g.remainder(chosen, dims(stack)[0])  # an index may count from the end
+    digits = _binary_digits(g, chosen, dims(stack)[0])
     graph.replace(product.gemm.outputs[0], among(g, range(dims(stack)[0])))
     scope.remove([product.gemm, product.gather], safe=True)
     scope.sort()
