@@ -68,6 +68,11 @@ def scalar(value: Value | None) -> float | None:
     return float(array.item()) if array is not None and array.size == 1 else None
 
 
+def size_in(value: Value) -> sympy.Expr | None:
+    """The size that `Emitter.size` made this value for."""
+    return sympy.sympify(value.meta["size"]) if "size" in value.meta else None
+
+
 def broadcast(*shapes: Dims) -> Dims:
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
@@ -208,7 +213,9 @@ class Emitter:
 
     def size(self, expr: Size | float) -> Value:
         """A size, or arithmetic on sizes, as a [1] tensor. It is computed once, from the graph's inputs."""
-        return size_arithmetic.computed(self, expr)
+        value = size_arithmetic.computed(self, expr)
+        value.meta["size"] = expr
+        return value
 
     def _fmod(self, left: Value, right: Value) -> tuple[Value, Value]:
         """C's remainder of floats, and where Python's differs: there its sign is not the divisor's."""

@@ -21,8 +21,11 @@ Tensor = torch.Tensor
 _NGRAM_CONTEXT = 2  # among a layer's convolution states: the last few token ids
 
 
-def _unit(vectors: Tensor) -> Tensor:
-    return vectors * torch.rsqrt(vectors.square().sum(dim=-1, keepdim=True) + 1e-6)
+def _of_length(vectors: Tensor, length: float) -> Tensor:
+    """vectors / sqrt(their sum of squares + 1e-6) * length, written as an RMS norm, for which there is a kernel."""
+    size = int(vectors.shape[-1])
+    normed = vectors * torch.rsqrt(vectors.pow(2).mean(dim=-1, keepdim=True) + 1e-6 / size)
+    return normed * vectors.new_full((size,), length * size**-0.5)
 
 
 def _delta_rule(
@@ -30,9 +33,11 @@ def _delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     dtype, repeats = query.dtype, value.shape[2] // key.shape[2]
     query, key, value, g, beta = (each.float() for each in (query, key, value, g, beta))
+    scale = int(query.shape[-1]) ** -0.5
     if options.get("use_qk_l2norm_in_kernel"):
-        query, key = _unit(query), _unit(key)
-    query = query * query.shape[-1] ** -0.5
+        query, key = _of_length(query, scale), _of_length(key, 1.0)
+    else:
+        query = query * scale
     if repeats > 1:
         query, key = query.repeat_interleave(repeats, dim=2), key.repeat_interleave(repeats, dim=2)
     decay = g if g.ndim == 4 else g[..., None]

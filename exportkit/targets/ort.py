@@ -12,11 +12,14 @@ ORT = Target(
             Kernel.QUERY_SEQLENS,
             Kernel.FULL_ATTENTION,
             Kernel.LINEAR_ATTENTION,
+            Kernel.CAUSAL_CONVOLUTION,
             Kernel.BLOCK_PRODUCT,
             Kernel.LEVELS_PRODUCT,
         }
     ),
     oldest_onnxruntime="1.23",
-    needs_newer={"GroupQueryAttention": "1.32", "LinearAttention": "1.32", "MultiHeadAttention": "1.32"},
+    needs_newer=dict.fromkeys(
+        ("GroupQueryAttention", "LinearAttention", "CausalConvWithState", "MultiHeadAttention"), "1.32"
+    ),
     has_two_bits=True,
 )

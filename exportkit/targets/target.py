@@ -22,6 +22,7 @@ class Kernel(enum.Enum):
     QUERY_SEQLENS = ()  # the input of that kernel which admits several new tokens onto a past at a batch above 1
     FULL_ATTENTION = ("MultiHeadAttention",)  # without a growing cache
     LINEAR_ATTENTION = ("LinearAttention",)
+    CAUSAL_CONVOLUTION = ("CausalConvWithState",)
     BLOCK_PRODUCT = ("MatMulNBits",)  # which --quantize needs
     LEVELS_PRODUCT = ("MatMulBnb4",)  # for bitsandbytes' codes
 

@@ -15,13 +15,14 @@ from exportkit.contract.spec import DecoderSpec
 from exportkit.contract.state import Slot
 from exportkit.errors import ExportError
 from exportkit.loading.weights import InMemory, Weight
-from exportkit.lowering.emitter import BOOL, FLOAT, INT64, OURS, dims, typed
+from exportkit.lowering.emitter import BOOL, END, FLOAT, INT64, OURS, dims, typed
 from exportkit.lowering.graph import Graph, extracted
 from exportkit.lowering.nodes import Linear
 from exportkit.lowering.passes import order
 from exportkit.lowering.passes.attention import allow_parts_if_causal, fuse_attention, spell_out_attention
 from exportkit.lowering.passes.attention_inputs import feed_attention_packed, rotate_in_attention
 from exportkit.lowering.passes.attention_pattern import recognise_attention
+from exportkit.lowering.passes.convolutions import fuse_convolutions
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.full_attention import fuse_full_attention
 from exportkit.lowering.passes.layouts import cancel_layouts
@@ -481,6 +482,76 @@ def test_a_scan_becomes_a_kernel_or_a_loop(lower, op_type, delta_rule):
     x, found = torch.from_numpy(result[None]).chunk(2, -1)
     gate, state = x[..., :1].sigmoid(), torch.full((1, HEADS, SIZE, SIZE), 0.5)
     assert_close(found, linear_scan(x, x.sin(), x.cos(), -gate, gate if delta_rule else None, state)[0])
+
+
+def repeated(s, x, how):
+    """Four heads of 8, made of fewer."""
+    if how == "one":
+        return s.g.expand(s.g.reshape(s.g.slice(x, -1, 0, 8), (B, S, 1, 8)), (B, S, 4, 8))
+    shape = {"in turn": (2, 1, 8), "as a whole": (1, 2, 8), "by element": (2, 8, 1)}[how]
+    wide = s.g.expand(s.g.reshape(s.g.slice(x, -1, 0, 16), (B, S, *shape)), (B, S, *(max(n, 2) for n in shape)))
+    return s.g.reshape(wide, (B, S, 4, 8))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"),
+    [
+        ("in turn", "in turn", 2),
+        ("one", "one", 1),
+        ("one", "in turn", 4),
+        ("as a whole", "as a whole", 4),
+        ("by element", "by element", 4),
+    ],
+)
+def test_a_scan_takes_repeated_heads_once(queries, keys, heads):
+    results = []
+    for lower in (spell_out_scans, fuse_scans):
+        s = Sketch()
+        value, x = s.g.reshape(s.x, (B, S, 4, 8)), s.Mul(s.x, 0.2)
+        gate, state = s.Sigmoid(s.g.slice(value, -1, 0, 1)), s.g.expand(s.normal(4, 8, 8), (B, 4, 8, 8))
+        inputs = [repeated(s, x, queries), repeated(s, s.Sin(x), keys), value, s.Neg(gate), gate, state]
+        s.graph.add_output("logits", typed(s.g.node(f"{OURS}::LinearScan", inputs, 2)[0], FLOAT, dims(value)))
+        run(s.graph, lower)
+        results.append(np.concatenate(list(outputs_of(s.graph, SIZES))))
+    assert_close(*results)
+    assert s.graph.nodes("LinearAttention")[0].attributes["q_num_heads"].value == heads
+
+
+def convolution(s, *, held=4, taps=4, dilation=1, padded=True, silu=True, bias=False, early=0, group=WIDTH, stale=0):
+    """Each token's result, beside the new state."""
+    g, reach = s.g, (taps - 1) * dilation
+    first = g.reshape(g.slice(s.ids, 1, 0, 1), (B,))
+    state = g.op("Gather", s.normal(50, WIDTH, held), first, axis=0, shape=(B, WIDTH, held))
+    joined, pad = g.concat([state, g.swap(s.x, 1, 2)], 2), reach * padded
+    weights = s.normal(WIDTH, WIDTH // group, taps), s.normal(WIDTH) if bias else None
+    shape = (B, WIDTH, held + S + 2 * pad - reach)
+    y = g.op("Conv", joined, *weights, shape=shape, pads=[pad, pad], dilations=[dilation], group=group)
+    y = g.slice(y, 2, 0, held + S + pad - reach - early)
+    y = s.Mul(y, s.Sigmoid(y)) if silu else y
+    y = y if dims(y)[2] == S else g.op("Slice", y, *map(g.size, (-S, END, 2, 1)), shape=(B, WIDTH, S))
+    present = g.reshape(g.slice(joined, 2, S - stale, held), (B, 1, WIDTH * held))
+    return g.concat([g.swap(y, 1, 2), g.expand(present, (B, S, WIDTH * held))], 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, FUSED),
+        ({"held": 3, "taps": 3, "silu": False, "bias": True}, FUSED),
+        ({"held": 3, "padded": False}, FUSED),
+        ({"held": 8, "dilation": 2}, FUSED),
+        ({"stale": 1}, FUSED),
+        ({"held": 7, "dilation": 2}, ["its state is no whole number of taps"]),
+        ({"held": 2}, ["its state does not hold all that a token sees"]),
+        ({"early": 1}, ["a token's last tap is not on that token"]),
+        ({"group": 1}, ["it mixes channels"]),
+    ],
+    ids=str,
+)
+def test_fuse_convolutions(settings, expected):
+    graph = rewritten(lambda s: convolution(s, **settings), fuse_convolutions)
+    assert outcome(graph, "CausalConvWithState") == expected
+    assert counts(graph)["Max"] == (expected == FUSED and "stale" not in settings)  # the kernel's own new state
 
 
 @pytest.mark.parametrize("lower", [fuse_scans, spell_out_scans])

@@ -20,11 +20,12 @@ SPREAD = {  # how often each kind of fusion applies
     "llama4_text": (3, 0, 11, 6, 6, 6, 0),  # chunked
     "gemma4_text": (2, 6, 30, 4, 6, 0, 0),  # shared keys and values
     "deepseek_v2": (0, 0, 13, 6, 6, 4, 0),  # latent
-    "qwen3_next": (2, 4, 12, 6, 6, 6, 1),
+    "qwen3_next": (2, 4, 14, 6, 6, 6, 1),
     "falcon_h1": (3, 6, 7, 6, 6, 0, 3),
     "lfm2": (1, 2, 9, 6, 4, 0, 0),
     "inkling2_text": (0, 0, 21, 0, 7, 6, 0),  # torch compares strides while it is traced
 }
+CONVOLUTIONS = {"qwen3_next": 1, "falcon_h1": 3, "lfm2": 2, "inkling2_text": 8}
 QUICK = ("gemma2", "gpt_oss", "bloom", "qwen3_next", "lfm2")
 
 
@@ -32,7 +33,8 @@ QUICK = ("gemma2", "gpt_oss", "bloom", "qwen3_next", "lfm2")
 def test_a_family_passes_with_its_fusions(model_type, out):
     result = exportkit.export(tiny_model(model_type), out)
     assert_all_passed(result.report)
-    assert result.fusions == {kind: count for kind, count in zip(KINDS, SPREAD[model_type], strict=True) if count}
+    expected = dict(zip(KINDS, SPREAD[model_type], strict=True)) | {"causal convolution": CONVOLUTIONS.get(model_type)}
+    assert result.fusions == {kind: count for kind, count in expected.items() if count}
     nodes = operators(out)
     assert [nodes[name] for name in ("GroupQueryAttention", "Loop", "LinearAttention")] == [
         result.fusions.get(kind, 0) for kind in ("attention", "loop over chosen experts", "recurrent scan")

@@ -15,6 +15,7 @@ from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.browser_inputs import count_own_tokens, take_pixel_mask_as_booleans
 from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
+from exportkit.lowering.passes.convolutions import fuse_convolutions
 from exportkit.lowering.passes.cross_state import compute_cross_state_once
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.full_attention import fuse_full_attention
@@ -45,6 +46,7 @@ class Step(NamedTuple):
 STRUCTURE = (
     Step(keep_cache_order),
     Step(loop_over_experts),
+    Step(fuse_convolutions, Kernel.CAUSAL_CONVOLUTION),
     Step(fuse_scans, Kernel.LINEAR_ATTENTION),
     Step(spell_out_scans),
     Step(fuse_norms, Kernel.RMS_NORM),

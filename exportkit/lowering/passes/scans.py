@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import FLOAT, MICROSOFT, Emitter, Value, dims, typed
+from exportkit.lowering.emitter import FLOAT, MICROSOFT, Emitter, Value, dims, has_dims, made_by, reshaped_from, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import LINEAR_SCAN, LinearScan
 from exportkit.lowering.rules import Rule, itself
 
 
+def _distinct_heads(vectors: Value) -> Value:
+    """What [B, S, heads, size] was made of by repeating each head in turn, or else the value itself."""
+    batch, tokens, _, size = dims(vectors)
+    expand = made_by(vectors, "Expand") or made_by(reshaped_from(vectors, ()), "Expand")
+    if expand is None or not has_dims(source := expand.inputs[0]) or not has_dims(expand.outputs[0]):
+        return vectors
+    wide = dims(expand.outputs[0])
+    is_repeat = (
+        len(wide) > 3 and (*wide[:2], wide[-1]) == (batch, tokens, size) and dims(source) == (*wide[:-2], 1, size)
+    )
+    return source if is_repeat else vectors
+
+
 def _to_kernel(graph: Graph, node: ir.Node) -> None:
     g, scan = graph.g, LinearScan.of(node)
-    query, key, value, decay = (g.flatten(each, 2) for each in (scan.query, scan.key, scan.value, scan.decay))
+    query, key = _distinct_heads(scan.query), _distinct_heads(scan.key)
+    if dims(query) != dims(key):
+        query, key = scan.query, scan.key
+    query, key, value, decay = (g.flatten(each, 2) for each in (query, key, scan.value, scan.decay))
     beta = None if scan.beta is None else g.flatten(scan.beta, 2)
-    heads = dims(scan.query)[2]
+    heads, size = dims(scan.query)[2:]
     output, last = g.node(
         f"{MICROSOFT}::LinearAttention",
         [query, key, value, scan.state, decay, beta],
         2,
-        q_num_heads=heads,
+        q_num_heads=dims(query)[2] // size,
         kv_num_heads=heads,
         scale=1.0,
         update_rule="gated" if beta is None else "gated_delta",
