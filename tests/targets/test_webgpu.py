@@ -12,7 +12,7 @@ from models.tiny import tiny_model
 
 pytestmark = pytest.mark.interop
 WEBGPU = "WebGpuExecutionProvider"
-FAMILIES = ("llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "bloom", "qwen3_next")
+FAMILIES = ("llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", "bloom", "qwen3_next", "glm")
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

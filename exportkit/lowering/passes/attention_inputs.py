@@ -28,13 +28,14 @@ class _Rotation(NamedTuple):
     cos: Value
     sin: Value
     interleaved: int
-    width: int
+    width: int  # of the part of each head that is turned
+    heads: int
 
     @classmethod
     def of(cls, node: ir.Node) -> _Rotation:
         x, positions, cos, sin = operands(node)
-        interleaved, width = (node.attributes[name].as_int() for name in ("interleaved", "rotary_embedding_dim"))
-        return cls(x, positions, cos, sin, interleaved, width)
+        settings = (node.attributes[name].as_int() for name in ("interleaved", "rotary_embedding_dim", "num_heads"))
+        return cls(x, positions, cos, sin, *settings)
 
 
 class _Rotated(NamedTuple):
@@ -56,9 +57,11 @@ def _check_rotation(graph: Graph, match: _Rotated) -> None:
         input_at(node.inputs, Input.QUERY_SEQLENS),
         "without query_seqlens, the kernel gives every row of a prompt the positions of row 0",
     )
-    require(query._replace(x=key.x) == key, "the queries and the keys are not turned alike")
-    require(query.width % 16 == 0, "the kernel rotates only widths that are multiples of 16")
-    require(query.width * node.attributes["num_heads"].as_int() == dims(query.x)[-1], "it turns other heads")
+    require(query._replace(x=key.x, heads=key.heads) == key, "the queries and the keys are not turned alike")
+    heads = tuple(node.attributes[name].as_int() for name in ("num_heads", "kv_num_heads"))
+    require((query.heads, key.heads) == heads, "it turns other heads")
+    size = dims(query.x)[-1] // query.heads
+    require(query.width % 16 == size % 16 == 0, "the kernel rotates only widths that are multiples of 16")
 
 
 def _long_enough(g: Emitter, table: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, dims, operands, scalar, typed
+from exportkit.lowering.emitter import FLOAT, MICROSOFT, Value, dims, made_by, operands, scalar, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.patterns import Number, Op, Var, only_user, pairs
 from exportkit.lowering.rules import Rule, require
@@ -44,15 +44,24 @@ def _check_norm(graph: Graph, norm: _Norm) -> None:
     require(scalar(norm.epsilon) is not None, "its epsilon is no constant")
 
 
+def _before_transpose(x: Value) -> tuple[Value, list[int]]:
+    """A norm of each head goes before the transpose to heads, which attention's own layout then cancels."""
+    axes = list(range(len(dims(x))))
+    transpose = made_by(x, "Transpose")
+    order = list(transpose.attributes["perm"].value) if transpose else axes
+    return (transpose.inputs[0], order) if transpose and order[-1] == axes[-1] else (x, axes)
+
+
 def _to_norm_kernel(graph: Graph, norm: _Norm) -> None:
     """With the weight that follows, if there is one."""
     g, width = graph.g, dims(norm.x)[-1]
     scaled = only_user(norm.result, "Mul")
     weights = [other for _, other in pairs(scaled, "Mul") if other is not norm.result and dims(other) == (width,)]
     result, weight = (scaled, weights[0]) if scaled and weights else (norm.result, g.const(np.ones(width), FLOAT))
-    x, epsilon = norm.x, scalar(norm.epsilon)
+    epsilon = scalar(norm.epsilon)
+    x, order = _before_transpose(norm.x)
     fused = g.op("SimplifiedLayerNormalization", x, weight, shape=dims(x), axis=-1, epsilon=epsilon, stash_type=1)
-    graph.replace(result, fused)
+    graph.replace(result, g.transpose(fused, order))
 
 
 fuse_norms = Rule(

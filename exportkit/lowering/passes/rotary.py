@@ -15,7 +15,7 @@ from exportkit.contract.signature import ATTENTION_MASK
 from exportkit.lowering.elements import Elements
 from exportkit.lowering.emitter import FLOAT, MICROSOFT, RESHAPES, Dims, Value, dims, has_dims, made_by
 from exportkit.lowering.graph import Graph
-from exportkit.lowering.patterns import Cut, Op, Var, last_axis_slice
+from exportkit.lowering.patterns import Cut, Op, Var, last_axis_slice, only_user
 from exportkit.lowering.rules import Refusal, Rule, require
 from exportkit.tracing.sizes import B, S
 
@@ -34,6 +34,7 @@ class _Rotation(NamedTuple):
     tables: tuple[Value, Value]  # the cosines and the sines
     interleaved: bool
     full_width: bool  # the tables have an entry for each element, and not one for each pair
+    unzips: bool = False  # the pairs are interleaved in x, and the result has their elements in its halves
 
     @property
     def heads_first(self) -> bool:
@@ -84,6 +85,8 @@ def _part_by_part(result: Value) -> Iterator[_Rotation]:
             for bound in _SECOND_PART.matches(second, in_first):
                 if (x := _source_of(bound[_X1], bound[_X2], interleaved)) is not None:
                     yield _Rotation(result, x, (bound[_COS], bound[_SIN]), interleaved, full_width=False)
+                elif not interleaved and (x := _source_of(bound[_X1], bound[_X2], interleaved=True)) is not None:
+                    yield _Rotation(result, x, (bound[_COS], bound[_SIN]), True, full_width=False, unzips=True)
 
 
 def _rotations(node: ir.Node) -> Iterator[_Rotation]:
@@ -117,6 +120,17 @@ def _check(graph: Graph, rotation: _Rotation) -> None:
     require(all(each in by_token for each in table_shapes), "its tables do not have one row for each token")
 
 
+def _with_the_rest(rotation: _Rotation) -> tuple[Value, Value]:
+    """What the kernel takes and gives: whole heads, if x is their first part and the rest is put back as it was."""
+    cut, joined = last_axis_slice(rotation.x), only_user(rotation.result, "Concat")
+    if cut and joined and not rotation.unzips and (cut.start, cut.step) == (0, 1) and dims(joined) == dims(cut.source):
+        first, *others = made_by(joined, "Concat").inputs
+        rest = Cut(cut.source, dims(rotation.x)[-1], 1)
+        if first is rotation.result and list(map(last_axis_slice, others)) == [rest] and dims(joined)[-1] % 2 == 0:
+            return cut.source, joined
+    return rotation.x, rotation.result
+
+
 def _rewrite(graph: Graph, rotation: _Rotation) -> None:
     g, half = graph.g, rotation.table_shape[-1]
 
@@ -125,7 +139,8 @@ def _rewrite(graph: Graph, rotation: _Rotation) -> None:
             table = g.slice(table, -1, 0, half, step=2 if rotation.interleaved else 1)
         return g.reshape(g.expand(table, rotation.table_shape), (B * S, half))
 
-    x = g.swap(rotation.x, 1, 2) if rotation.heads_first else rotation.x
+    x, result = _with_the_rest(rotation)
+    x = g.swap(x, 1, 2) if rotation.heads_first else x
     flat = g.flatten(x, 2)
     rotated = g.op(
         f"{MICROSOFT}::RotaryEmbedding",
@@ -134,11 +149,13 @@ def _rewrite(graph: Graph, rotation: _Rotation) -> None:
         *map(row_for_each_token, rotation.tables),
         interleaved=int(rotation.interleaved),
         num_heads=dims(x)[2],
-        rotary_embedding_dim=dims(x)[3],
+        rotary_embedding_dim=2 * half,
         shape=dims(flat),
     )
+    if rotation.unzips:
+        rotated = g.swap(g.reshape(rotated, (*dims(x)[:3], half, 2)), 3, 4)
     rotated = g.reshape(rotated, dims(x))
-    graph.replace(rotation.result, g.swap(rotated, 1, 2) if rotation.heads_first else rotated)
+    graph.replace(result, g.swap(rotated, 1, 2) if rotation.heads_first else rotated)
 
 
 fuse_rotations = Rule(
