@@ -102,7 +102,7 @@ def write_table(results, seeds, page):
     def passing(names, variant):
         return sum(results[name, variant]["verdict"] == "passes" for name in names)
 
-    fused = sum("attention" in results[name, "ort"].get("fusions", {}) for name in usable)
+    fused = sum(_fused(results[name, "ort"]) in ("yes", "partly") for name in usable)
     lines = [
         f"transformers {transformers.__version__} has {len(rows)} decoder-only types. For {len(usable)}, eager agrees",
         "with itself and can be the reference."

@@ -71,6 +71,25 @@ class Attention:
         return node
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Two ways to compute one result. The condition follows from the call's sizes, and says which is quicker."""
+
+    OP_TYPE: ClassVar[str] = "Choice"
+
+    condition: Value
+    then: Value
+    otherwise: Value
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Choice:
+        return cls(*operands(node))
+
+    def emit(self, g: Emitter) -> Value:
+        inputs = (self.condition, self.then, self.otherwise)
+        return g.op(f"{OURS}::{self.OP_TYPE}", *inputs, dtype=self.then.dtype, shape=dims(self.then))
+
+
 class LinearScan(NamedTuple):
     """The recurrence of `patching.scan`, which has the shapes. Its results are the outputs and the last state."""
 

@@ -22,4 +22,5 @@ ORT = Target(
         ("GroupQueryAttention", "LinearAttention", "CausalConvWithState", "MultiHeadAttention"), "1.32"
     ),
     has_two_bits=True,
+    branches_cheaply=True,
 )

@@ -35,6 +35,8 @@ class Target:
     needs_newer: Mapping[str, str] = field(default_factory=dict)  # the oldest version, by the type of a node
     default_dtype: Literal["fp32", "fp16"] = "fp32"
     has_two_bits: bool = False  # its MatMulNBits takes codes of 2 bits, from the newest version that it needs
+    # An `If` in each layer costs it little, and it computes once, on loading, what follows from constants alone.
+    branches_cheaply: bool = False
     for_browsers: bool = False  # its graphs are right on WebGPU, and its folder is one for transformers.js
     # Its attention takes no bias, so each row's real tokens are packed, and its mask may keep one length throughout.
     captures_graphs: bool = False

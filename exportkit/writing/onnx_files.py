@@ -49,13 +49,18 @@ def _public_outputs(graph: Graph) -> dict[str, Value]:
     return outputs
 
 
+def _reads_filled_slots(node: ir.Node, index: int) -> bool:
+    """Any other reader of a state would take the buffer's length for the sequence's."""
+    return node.op_type == gqa.OP_TYPE and index in (gqa.Input.PAST_KEY, gqa.Input.PAST_VALUE)
+
+
 def _describe(graph: Graph) -> None:
     """Record what a user of the graph needs to know about it."""
     facts, spec = graph.facts, graph.spec
     is_appended_to = bool(spec.growing) and not spec.counts_tokens  # a longer buffer would count as a longer past
     facts.shares_buffer = is_appended_to and all(
         [user.op_type for user in graph.inputs[slot.past].consumers() if user.op_type != "Shape"] == [gqa.OP_TYPE]
-        and not graph.output(slot.present).uses()
+        and all(_reads_filled_slots(*use) for use in graph.output(slot.present).uses())
         for slot in spec.growing
     )
     facts.min_onnxruntime = graph.target.onnxruntime_for(node.op_type for node in graph.g.graph)

@@ -44,6 +44,18 @@ def assert_right_at_other_sizes(function, sizes=((1, 1), (1, 2), (2, 5), (4, 4),
             np.testing.assert_allclose(actual, as_array(expected), 1e-5, 1e-5, err_msg=message, strict=True)
 
 
+def test_writes_to_slices_that_cover_an_axis_or_nearly_do():
+    def written(x, *places):
+        result = torch.ones_like(x)
+        for number, place in enumerate(places):
+            result[..., place] = x[..., place] + number
+        return result
+
+    pairs = [(slice(3), slice(3, 8)), (slice(3), slice(4, 8)), (slice(3), slice(3, 7)), (slice(4), slice(3, 8))]
+    pairs += [(slice(1, 4), slice(3, 8)), (slice(0, 6, 2), slice(3, 8)), (slice(-5), slice(-5, None))]
+    assert_right_at_other_sizes(lambda x: [written(x, *pair) for pair in pairs])
+
+
 def test_sizes_take_part_in_arithmetic_as_numbers():
     def function(x):
         batch, length, _ = x.shape

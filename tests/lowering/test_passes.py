@@ -150,6 +150,16 @@ def test_fuse_norms(case):
     assert outcome(rewritten(draw, fuse_norms), "SimplifiedLayerNormalization") == expected
 
 
+@pytest.mark.parametrize(("axes", "transposes"), [((0, 2, 1, 3), 0), ((0, 1, 3, 2), 2)])
+def test_a_norm_goes_before_a_transpose_that_keeps_its_axis(axes, transposes):
+    def draw(s):
+        x = s.g.transpose(s.Mul(s.g.reshape(s.x, (B, S, 1, WIDTH)), s.normal(WIDTH, 1)), axes)
+        return s.g.transpose(norm(s, x, axis=3), axes)
+
+    found = counts(rewritten(draw, fuse_norms, cancel_layouts))
+    assert (found["SimplifiedLayerNormalization"], found["Transpose"]) == (1, transposes)
+
+
 RESIDUALS = {
     "a residual sum": (lambda s: s.Add(norm(s, total := s.Add(s.x, s.Sin(s.x))), total), FUSED),
     "a bias": (lambda s: norm(s, s.Add(s.x, s.normal(WIDTH))), ["a term of the sum is broadcast"]),
@@ -205,6 +215,41 @@ def test_fuse_rotations(case):
     graph = rewritten(lambda s: s.g.swap(rotated(s, s.heads(s.x), **settings), 1, 2), fuse_rotations)
     assert counts(graph)["RotaryEmbedding"] == fused
     assert any("not known to turn" in note for note in graph.facts.notes) == ("differ" in case)
+
+
+def partly_rotated(s, x, rest=lambda s, x: s.g.slice(x, -1, SIZE, SIZE), start=0):
+    return s.g.concat([rotated(s, s.g.slice(x, -1, start, SIZE)), rest(s, x)], -1)
+
+
+PARTIAL_ROTATIONS = {  # whether the kernel takes the whole head
+    "the first part": ({}, True),
+    "the second part, put first": ({"start": SIZE, "rest": lambda s, x: s.g.slice(x, -1, 0, SIZE)}, False),
+    "beside the part that was turned": ({"rest": lambda s, x: s.g.slice(x, -1, 0, SIZE)}, False),
+    "beside another's rest": ({"rest": lambda s, x: s.g.slice(s.Sin(x), -1, SIZE, SIZE)}, False),
+}
+
+
+def wide_heads(s, x):
+    return s.g.concat([s.heads(x), s.heads(s.Cos(x))], -1)
+
+
+@pytest.mark.parametrize("case", PARTIAL_ROTATIONS)
+def test_fuse_partial_rotations(case):
+    settings, whole = PARTIAL_ROTATIONS[case]
+    graph = rewritten(lambda s: s.g.swap(partly_rotated(s, wide_heads(s, s.x), **settings), 1, 2), fuse_rotations)
+    (node,) = graph.nodes("RotaryEmbedding")
+    assert dims(node.outputs[0])[-1] == HEADS * SIZE * (2 if whole else 1)
+
+
+@pytest.mark.parametrize(("starts", "fused"), [((0, 1), 1), ((1, 0), 0)])
+def test_fuse_a_rotation_that_unzips_its_pairs(starts, fused):
+    def draw(s):
+        x1, x2 = (s.g.slice(s.heads(s.x), -1, start, SIZE // 2, step=2) for start in starts)
+        cos, sin = s.Cos(angles(s)), s.Sin(angles(s))
+        halves = [s.Sub(s.Mul(x1, cos), s.Mul(x2, sin)), s.Add(s.Mul(x2, cos), s.Mul(x1, sin))]
+        return s.g.swap(s.g.concat(halves, -1), 1, 2)
+
+    assert counts(rewritten(draw, fuse_rotations))["RotaryEmbedding"] == fused
 
 
 def causal(s, query, key, is_real):
@@ -644,7 +689,8 @@ def test_every_pass_is_tried_here():
     # These need a whole model, so tests/custom, tests/targets, tests/runtime and test_encoder_decoders.py try them.
     for_cuda = [order.fuse_packed_attention, order.assert_without_copies, order.note_what_leaves_the_device]
     with_encoder = [order.compute_cross_state_once, order.take_pixel_mask_as_booleans, order.count_own_tokens]
-    assert set(untried) == {order.keep_cache_order, order.keep_only_windows, *for_cuda, *with_encoder}
+    choosing = [order.absorb_latent_attention, order.read_matrices, order.branch_on_choices]  # in test_choices.py
+    assert set(untried) == {order.keep_cache_order, order.keep_only_windows, *for_cuda, *with_encoder, *choosing}
 
 
 def test_attention_that_no_kernel_takes_keeps_the_models_own_operators():

@@ -66,6 +66,7 @@ def slow(*values):
         slow("qwen3_next", {}),
         slow("gemma3_text", {"quantize": "int8", "cache": "window"}),
         slow("llama", {"quantize": "int8", "cache": "static", "max_length": 96}),
+        slow("minicpm3", {"quantize": "int8"}),
         slow("deepseek_v3", {"hidden_states": True, "inputs_embeds": True}),
     ],
     ids=str,

@@ -199,11 +199,18 @@ def _slice_scatter(
         return part
     if 0 in dims(part):
         return x
+    axis %= len(out.dims)
+    head = x.meta.get(f"head of axis {axis}")
+    if head and step == 1 and start == dims(head)[axis] == out.dims[axis] - dims(part)[axis]:
+        return g.concat([head, part], axis)  # the two writes leave nothing of what they were made into
     bounds = (start or 0, END if end is None else end, 0, step)
     places = g.op("Slice", g.arange(out.dims[axis]), *map(g.size, bounds), shape=(dims(part)[axis],))
     shape = [1] * len(out.dims)
     shape[axis] = dims(part)[axis]
-    return g.op("ScatterElements", x, g.expand(g.reshape(places, shape), dims(part)), part, axis=axis)
+    written = g.op("ScatterElements", x, g.expand(g.reshape(places, shape), dims(part)), part, axis=axis)
+    if step == 1 and not start:
+        written.meta[f"head of axis {axis}"] = part
+    return written
 
 
 @translates("select_scatter")

@@ -13,11 +13,12 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from exportkit.contract.state import KEY
-from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Value, dims, typed
+from exportkit.lowering.emitter import FLOAT, INT32, MICROSOFT, Emitter, Value, dims, typed
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.nodes import Attention
 from exportkit.lowering.passes.attention_cache import appended, made_from, require_only_readers
 from exportkit.lowering.passes.attention_mask import established_window
+from exportkit.lowering.passes.attention_shared import read_shared_cache, takes_shared_cache, writer_of
 from exportkit.lowering.rules import Refusal, Rule, itself, require
 from exportkit.targets import Kernel
 from exportkit.targets import group_query_attention as gqa
@@ -41,14 +42,38 @@ def _window(graph: Graph, attention: Attention) -> int | None:
     return established_window(graph, attention.bias)
 
 
+def _check_heads(graph: Graph, attention: Attention) -> None:
+    _, kv_heads, _, size = dims(attention.key)
+    require(dims(attention.value) == dims(attention.key), "its keys and values differ in width")
+    require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
+    require(dims(attention.query)[1] % kv_heads == 0, "its query heads do not divide among its key heads")
+    require(not (attention.softcap and graph.target.for_browsers), "WebGPU's kernel would ignore its softcap")
+
+
+def _check_reader(graph: Graph, node: ir.Node) -> None:
+    """Of attention whose cache another layer writes."""
+    _check_heads(graph, Attention.of(node))
+    _window(graph, Attention.of(node))
+
+
+def _with_fused_readers(graph: Graph, node: ir.Node) -> list[ir.Node]:
+    """The node, and the others with its keys and values that the kernel will take."""
+    attention, nodes = Attention.of(node), [node]
+    for other in graph.nodes(Attention.OP_TYPE) if takes_shared_cache(graph) else ():
+        reader = Attention.of(other)
+        if other is not node and reader.key is attention.key and reader.value is attention.value:
+            with suppress(Refusal):
+                _check_reader(graph, other)
+                nodes.append(other)
+    return nodes
+
+
 def _check(graph: Graph, node: ir.Node) -> None:
     attention = Attention.of(node)
+    if writer_of(graph, attention):
+        return _check_reader(graph, node)
     key, value = (appended(graph, present).new for present in (attention.key, attention.value))
-    size = dims(key)[-1]
-    require(dims(value) == dims(key), "its keys and values differ in width")
-    require(size % 8 == 0, f"its head size, {size}, is no multiple of 8")
-    require(dims(attention.query)[1] % dims(key)[1] == 0, "its query heads do not divide among its key heads")
-    require(not (attention.softcap and graph.target.for_browsers), "WebGPU's kernel would ignore its softcap")
+    _check_heads(graph, attention)
     after_cache = _made_from_cache(graph, node)
     require(attention.bias not in after_cache, "its mask depends on its cache")
     require(not after_cache & {attention.query, attention.sink, key, value}, "its inputs depend on its cache")
@@ -57,7 +82,7 @@ def _check(graph: Graph, node: ir.Node) -> None:
         f"the {graph.target.name} kernel takes a second turn a row at a time, and this model needs the whole call",
     )
     if graph.spec.is_static:  # the kernel leaves the unused slots as they came, and other readers count on zeros
-        require_only_readers(graph, [node])
+        require_only_readers(graph, _with_fused_readers(graph, node))
     _window(graph, attention)
 
 
@@ -69,19 +94,20 @@ def kernel_operands(graph: Graph, node: ir.Node) -> list[tuple[Value, Value]]:
     return [(state.past, state.new) for state in states]
 
 
-def to_kernel(graph: Graph, node: ir.Node) -> None:
-    g, attention = graph.g, Attention.of(node)
+def _by_token(g: Emitter, by_head: Value) -> Value:
+    return g.flatten(g.swap(by_head, 1, 2), 2)
+
+
+def _append_and_attend(graph: Graph, attention: Attention) -> Value:
+    """The kernel's present replaces the model's own."""
+    g = graph.g
     slot, past_key, key, _ = appended(graph, attention.key)
     _, past_value, value, _ = appended(graph, attention.value)
     heads, (_, kv_heads, _, size) = dims(attention.query)[1], dims(key)
-
-    def by_token(by_head: Value) -> Value:
-        return g.flatten(g.swap(by_head, 1, 2), 2)
-
     inputs = {
-        gqa.Input.QUERY: by_token(attention.query),
-        gqa.Input.KEY: by_token(key),
-        gqa.Input.VALUE: by_token(value),
+        gqa.Input.QUERY: _by_token(g, attention.query),
+        gqa.Input.KEY: _by_token(g, key),
+        gqa.Input.VALUE: _by_token(g, value),
         gqa.Input.PAST_KEY: past_key,
         gqa.Input.PAST_VALUE: past_value,
         gqa.Input.SEQLENS_K: g.expand(g.cast(graph.tokens - 1, INT32), (B,)),
@@ -102,10 +128,20 @@ def to_kernel(graph: Graph, node: ir.Node) -> None:
         local_window_size=slot.window or _window(graph, attention),
         sliding_window_cache=1 if slot.window else None,
     )
-    by_head = g.swap(g.reshape(typed(output, FLOAT, (B, S, heads * size)), (B, S, heads, size)), 1, 2)
-    graph.replace(node.outputs[0], g.reshape(by_head, dims(node.outputs[0])))
     for old, new, past in ((attention.key, present_key, past_key), (attention.value, present_value, past_value)):
         graph.replace(old, typed(new, None, dims(past if slot.capacity else old)))
+    return typed(output, FLOAT, (B, S, heads * size))
+
+
+def to_kernel(graph: Graph, node: ir.Node) -> None:
+    g, attention = graph.g, Attention.of(node)
+    _, heads, _, size = dims(attention.query)
+    if writer := writer_of(graph, attention):
+        output = read_shared_cache(graph, attention, writer, _by_token(g, attention.query), _window(graph, attention))
+    else:
+        output = _append_and_attend(graph, attention)
+    by_head = g.swap(g.reshape(output, (B, S, heads, size)), 1, 2)
+    graph.replace(node.outputs[0], g.reshape(by_head, dims(node.outputs[0])))
 
 
 _FUSE = Rule(

@@ -15,9 +15,19 @@ def _by_group(g: Emitter, left: Value, right: Value) -> Value:
     return g.reshape(product, (rows, heads, queries, width))
 
 
+def products_of(g: Emitter, query: Value, key: Value) -> Value:
+    """[B, heads, S, keys]"""
+    return _by_group(g, query, g.swap(key, 2, 3))
+
+
 def attend(g: Emitter, attention: Attention) -> Value:
     """[B, heads, S, the values' width]"""
-    scores = g.math("Mul", _by_group(g, attention.query, g.swap(attention.key, 2, 3)), attention.scale)
+    return mix(g, attention, products_of(g, attention.query, attention.key))
+
+
+def mix(g: Emitter, attention: Attention, products: Value) -> Value:
+    """The same, from the products of its queries and keys."""
+    scores = g.math("Mul", products, attention.scale)
     if attention.softcap:
         scores = g.math("Mul", g.math("Tanh", g.math("Div", scores, attention.softcap)), attention.softcap)
     if attention.bias is not None:  # two masks add up to -inf, which would make a padded query's softmax NaN

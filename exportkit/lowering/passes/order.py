@@ -15,11 +15,14 @@ from exportkit.lowering.passes.attention_pattern import recognise_attention
 from exportkit.lowering.passes.browser_inputs import count_own_tokens, take_pixel_mask_as_booleans
 from exportkit.lowering.passes.cache_order import keep_cache_order
 from exportkit.lowering.passes.capture import assert_without_copies, note_what_leaves_the_device
+from exportkit.lowering.passes.choices import branch_on_choices
 from exportkit.lowering.passes.convolutions import fuse_convolutions
 from exportkit.lowering.passes.cross_state import compute_cross_state_once
 from exportkit.lowering.passes.experts import loop_over_experts
 from exportkit.lowering.passes.full_attention import fuse_full_attention
+from exportkit.lowering.passes.latent_attention import absorb_latent_attention
 from exportkit.lowering.passes.layouts import cancel_layouts
+from exportkit.lowering.passes.matrices import read_matrices
 from exportkit.lowering.passes.norms import fuse_norms, fuse_residuals
 from exportkit.lowering.passes.packed_attention import fuse_packed_attention
 from exportkit.lowering.passes.packing import pack_projections
@@ -54,6 +57,7 @@ STRUCTURE = (
     Step(recognise_attention),
     Step(allow_parts_if_causal),
     Step(keep_only_windows),
+    Step(absorb_latent_attention),
     Step(fuse_attention, Kernel.ATTENTION, captured=False),
     Step(fuse_packed_attention, Kernel.ATTENTION, captured=True),
     Step(assert_without_copies, captured=True),
@@ -73,9 +77,10 @@ def structure_passes(target: Target) -> list[Pass]:
 
 def storage_passes(precision: Iterable[Pass]) -> list[Pass]:
     """The last ones, once `Graph.storage` is chosen. Those of `precision` store the weights that are not fp32."""
-    stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights]
+    stored: list[Pass] = [pack_projections, feed_attention_packed, *precision, store_weights, read_matrices]
     for_devices: list[Pass] = [avoid_flash_kernel, bar_webgpu, note_what_leaves_the_device]
-    return [*stored, compute_cross_state_once, *for_devices, take_pixel_mask_as_booleans, count_own_tokens]
+    for_browsers: list[Pass] = [take_pixel_mask_as_booleans, count_own_tokens]
+    return [*stored, compute_cross_state_once, *for_devices, *for_browsers, branch_on_choices]
 
 
 def _name(each: Pass) -> str:
