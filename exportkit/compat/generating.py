@@ -4,12 +4,49 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 import transformers
 
+from exportkit.compat.torch import has_forward_hooks
+from exportkit.compat.transformers import STEPS_OF_GENERATE
 from exportkit.errors import InputError, brief
+
+HAS_PREFILL = hasattr(transformers.GenerationMixin, "_prefill")  # from transformers 5 on
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What `generate` has checked and prepared for its loop over the tokens, greedy or sampled."""
+
+    ids: torch.Tensor
+    processors: transformers.LogitsProcessorList
+    criteria: transformers.StoppingCriteriaList
+    settings: transformers.GenerationConfig
+    streamer: Any
+    arguments: dict[str, Any]  # for the model
+
+    @property
+    def padding(self) -> torch.Tensor | None:
+        """The token for rows that have ended."""
+        return self.settings._pad_token_tensor
+
+    @property
+    def changed_settings(self) -> set[str]:
+        """The names of those that are neither off nor at their default."""
+        defaults = self.settings._get_default_generation_params()
+        stated = {name: value for name, value in vars(self.settings).items() if not name.startswith("_")}
+        return {
+            name
+            for name, value in stated.items()
+            if value is not None and value is not False and not (name in defaults and defaults[name] == value)
+        }
+
+    def prefill(self, model: GeneratingModule) -> torch.Tensor:
+        """Run the prompt, and give the logits."""
+        return model._prefill(self.ids, self.settings, self.arguments).logits
 
 
 def _admit_to_pipeline(kind: type) -> None:
@@ -90,6 +127,27 @@ class GeneratingModule(_Exported, torch.nn.Module, transformers.GenerationMixin)
     def _get_candidate_generator(self, *args: object, **kwargs: object) -> object:
         self.require_cropping()
         return super()._get_candidate_generator(*args, **kwargs)
+
+    def own_loop(self, decoding: Decoding) -> object | None:
+        """The result of `generate`, or None to leave the loop to transformers."""
+        return None
+
+    def _sample(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: transformers.LogitsProcessorList,
+        stopping_criteria: transformers.StoppingCriteriaList,
+        generation_config: transformers.GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: object = None,
+        **arguments: Any,
+    ) -> object:
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        is_watched = has_forward_hooks(self) or vars(self).keys() & {"forward", *STEPS_OF_GENERATE[1:]}
+        if HAS_PREFILL and not (synced_gpus or is_watched):
+            if (result := self.own_loop(Decoding(*given, streamer, arguments))) is not None:
+                return result
+        return super()._sample(*given, synced_gpus=synced_gpus, streamer=streamer, **arguments)
 
     def tie_weights(self) -> None:
         """Tools call this on any model. A graph's weights are tied as they were when it was exported."""

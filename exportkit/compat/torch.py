@@ -66,6 +66,14 @@ def hooks_after(module: torch.nn.Module) -> list[ForwardHook]:
     return [ForwardHook(table, key, key in module._forward_hooks_with_kwargs) for key in table]
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    shared = torch.nn.modules.module
+    return any(
+        (module._forward_pre_hooks, module._forward_hooks, shared._global_forward_pre_hooks, shared._global_forward_hooks)
+    )
+
+
 def _add_hook(module: torch.nn.Module, name: str, hook: Function, undo: ExitStack) -> None:
     table = getattr(module, name)
     key = min([0, *table]) - 1  # torch's own keys count up from 0

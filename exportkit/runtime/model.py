@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.utils import ModelOutput
 
-from exportkit.compat.generating import GeneratingModule
+from exportkit.compat.generating import Decoding, GeneratingModule
 from exportkit.compat.transformers import CACHE_NAME, IS_V5
 from exportkit.contract.manifest import Manifest
 from exportkit.errors import InputError
@@ -28,6 +28,7 @@ from exportkit.runtime.inputs import (
     refuse_others,
     require_appending,
 )
+from exportkit.runtime.lean import LeanLoop
 from exportkit.runtime.loss import LOSS_ARGUMENTS, Loss
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Tensor
@@ -175,6 +176,11 @@ class ExportedModel(GeneratingModule):
         if not generated:
             return embeddings
         return torch.cat([embeddings, self.get_input_embeddings()(ids[:, -generated:])], dim=1)
+
+    def own_loop(self, decoding: Decoding) -> object | None:
+        if type(self) is not ExportedModel:  # a subclass may have its own steps
+            return None
+        return LeanLoop(self, self._manifest, self._runner).run(decoding)
 
     def generate(self, inputs: object = None, *args: object, **kwargs: Any) -> Tensor | ModelOutput:
         """transformers' `generate`. A cache may be ours, an eager one, or legacy tuples, under either name."""

@@ -15,7 +15,7 @@ import transformers
 Tensor = torch.Tensor
 
 # The tokens that a processor bans after a sequence of some length.
-_BANNED: dict[type, Callable[[Any, int], Tensor | None]] = {
+BANNED: dict[type, Callable[[Any, int], Tensor | None]] = {
     transformers.SuppressTokensLogitsProcessor: lambda own, _: own.suppress_tokens,
     transformers.SuppressTokensAtBeginLogitsProcessor: lambda own, length: (
         own.begin_suppress_tokens if length == own.begin_index else None
@@ -32,11 +32,11 @@ class _ByIndex(transformers.LogitsProcessor):
         self._processor = processor
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        tokens = _BANNED[type(self._processor)](self._processor, input_ids.shape[-1])
+        tokens = BANNED[type(self._processor)](self._processor, input_ids.shape[-1])
         if tokens is None:
             return scores
         return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])].long(), -math.inf)
 
 
 def banning_by_index(processors: transformers.LogitsProcessorList) -> transformers.LogitsProcessorList:
-    return transformers.LogitsProcessorList(_ByIndex(each) if type(each) in _BANNED else each for each in processors)
+    return transformers.LogitsProcessorList(_ByIndex(each) if type(each) in BANNED else each for each in processors)
