@@ -10,7 +10,7 @@ _HELP = {"-h", "--help"}
 
 def main() -> None:
     prepare_streams()
-    # `bench` times eager as its users run it, and `verify` runs no eager model.
-    if sys.argv[1:2] not in (["bench"], ["verify"]) and not _HELP & set(sys.argv):
+    # `bench` times eager as its users run it, and `verify` runs no eager model. `generate` may need no torch.
+    if sys.argv[1:2] not in (["bench"], ["verify"], ["generate"]) and not _HELP & set(sys.argv):
         shorten_spinning()
     app(prog_name="exportkit")

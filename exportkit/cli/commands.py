@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 import typer
 from typer import Argument, Option
 
-from exportkit.cli.shell import command
+from exportkit.cli.shell import command, shorten_spinning
 from exportkit.contract.options import (
     HEAD_TASKS,
     TEXT_GENERATION,
@@ -226,10 +226,19 @@ def generate(
 ) -> None:
     """Stream text from an export."""
     with command(verbose):
+        from exportkit.cli.quick import MAX_NEW_TOKENS, Request, stream_quickly
+        from exportkit.contract.manifest import Manifest
+
+        manifest = Manifest.read(path := as_path(folder))
+        if (task := manifest.options.task) in HEAD_TASKS:
+            raise InputError(f"{folder} is for {task}, and generates no text. Call exportkit.load() on it in Python.")
+        request = Request(prompt, chat, max_new_tokens or MAX_NEW_TOKENS, provider, threads)
+        if not (image or audio or allow_edits or verbose):
+            if stream_quickly(path, manifest.of_variant(variant, path), request):
+                return
+        shorten_spinning()
         from exportkit import api
 
-        if (task := _task_of(folder)) in HEAD_TASKS:
-            raise InputError(f"{folder} is for {task}, and generates no text. Call exportkit.load() on it in Python.")
         model = api.load(
             folder, providers=provider, threads=threads, allow_edits=allow_edits, variant=variant, verify=not no_verify
         )

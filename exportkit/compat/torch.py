@@ -70,7 +70,12 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Its own, or those for all modules."""
     shared = torch.nn.modules.module
     return any(
-        (module._forward_pre_hooks, module._forward_hooks, shared._global_forward_pre_hooks, shared._global_forward_hooks)
+        (
+            module._forward_pre_hooks,
+            module._forward_hooks,
+            shared._global_forward_pre_hooks,
+            shared._global_forward_hooks,
+        )
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -82,6 +83,16 @@ def config_from_json(
 def mark_as_final(settings: transformers.GenerationConfig) -> None:
     """Keep transformers 4 from deriving these settings again from the model's config."""
     settings._from_model_config = False
+
+
+def is_stock_tokenizer(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
+    """Whether it hands texts and ids to the `tokenizers` library as they are. Its class may only set that up."""
+    base = transformers.PreTrainedTokenizerFast
+    if not isinstance(tokenizer, base) or tokenizer.split_special_tokens or hasattr(tokenizer, "_switch_to_input_mode"):
+        return False
+    own = [vars(kind) for kind in type(tokenizer).__mro__ if kind not in base.__mro__]
+    replaced = {name for each in own for name in each if inspect.isfunction(getattr(base, name, None))}
+    return not any(re.search("encod|decod|call|chat|clean|pad$", name) for name in replaced)
 
 
 def cache_argument(model: torch.nn.Module) -> str:

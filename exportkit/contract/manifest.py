@@ -24,6 +24,7 @@ PARITY = "parity.json"
 TRANSFORMERS_CONFIG = "config.4.0.0.json"  # the model's own, where config.json had to change for transformers.js
 SENTENCE_MODULES = "modules.json"  # sentence-transformers' list, which no runtime of ours reads
 _REQUIRED = ("config.json", "generation_config.json", TRANSFORMERS_CONFIG)
+_HASHED_AT_ONCE = 2**24  # bytes. After each part, a hashing thread may wait milliseconds for the interpreter
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,24 @@ class Digest:
 
     @classmethod
     def of(cls, path: Path) -> Digest:
-        with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        size, digest = path.stat().st_size, hashlib.sha256()
+        part = memoryview(bytearray(min(size + 1, _HASHED_AT_ONCE)))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(part):
+                digest.update(part[:count])
+        return cls(size, digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    """What one version of transformers makes of a folder's tokenizer. `exportkit.runtime.text` reads it."""
+
+    transformers: str
+    files: dict[str, Digest]  # from which it did so
+    changes: dict[str, Any]  # to the entries of tokenizer.json, but for `model`
+    model: dict[str, Any]  # that entry, without its tables
+    special_tokens: dict[str, Any]  # as a chat template sees them
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +143,7 @@ class Manifest:
     other_variants: list[OtherVariant] = field(default_factory=list)
     other_notes: list[str] = field(default_factory=list)  # on the other files
     tokenizer_files: dict[str, Digest] | None = None  # as exported, to tell them from the user's. None if unknown
+    tokenizer_record: TokenizerRecord | None = None
 
     @property
     def variants(self) -> list[Manifest]:

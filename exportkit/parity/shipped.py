@@ -14,7 +14,8 @@ from exportkit.contract.spec import DecoderSpec
 from exportkit.parity.scenarios import Scenario
 from exportkit.runtime.bounded import BoundedState, in_buffers
 from exportkit.runtime.cache import ExportedCache
-from exportkit.runtime.chunks import CHUNK, run_in_chunks
+from exportkit.runtime.chunk_size import CHUNK
+from exportkit.runtime.chunks import run_in_chunks
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
 

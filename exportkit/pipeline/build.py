@@ -21,6 +21,7 @@ from exportkit.writing.genai.config import write_genai_config
 from exportkit.writing.processor import write_processor
 from exportkit.writing.tokenizer import write_tokenizer
 from exportkit.writing.tokenizer_notes import tokenizer_notes
+from exportkit.writing.tokenizer_record import record_tokenizer
 
 
 def options_for(source: Source, asked: GraphOptions) -> GraphOptions:
@@ -74,6 +75,8 @@ def build(job: Job, traced: Traced | None = None, others: Sequence[GraphOptions]
         write_for_browsers(manifest, folder)
     manifest.other_notes += tokenizer_notes(source, manifest.spec, folder)
     manifest.tokenizer_files = {} if source.tokenizer.is_kept else digests(folder)
+    if options.task == TEXT_GENERATION and options.format == "onnx":
+        manifest.tokenizer_record = record_tokenizer(source.tokenizer, folder)
     manifest.other_files = [name for name in _files(folder) if name not in manifest.files]
     manifest.write(folder)
     return manifest

@@ -42,13 +42,12 @@ from exportkit.contract.state import (
 )
 from exportkit.errors import InputError
 from exportkit.runtime.binding import Binding
+from exportkit.runtime.buffers import room_for
 from exportkit.runtime.held import HeldState
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.packed import require_entries
 from exportkit.runtime.runner import Feed, Memory, Output, Runner, Tensor, empty_state
 from exportkit.system.spill import spilled
-
-_HEADROOM = 256  # tokens
 
 
 class ExportedCache(cache_utils.Cache):
@@ -201,7 +200,7 @@ class ExportedCache(cache_utils.Cache):
             self._hold(Contents(output.memory.state, total, floor, feed.mask if packs else None))
             return output
         if self._binding is None or self._binding.runner is not runner or self._binding.capacity < total:
-            self._grow(len(feed.tokens), goal + max(_HEADROOM, goal // 4))
+            self._grow(len(feed.tokens), room_for(goal))
             self._binding = Binding(runner, self._contents.tensors)
         elif sliding := self._sliding_between(feed.past, total):
             held = self._contents.tensors

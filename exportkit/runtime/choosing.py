@@ -76,7 +76,9 @@ class Chooser:
         for kind in reversed(_FILTERS) if samples else ():
             if edits and type(edits[-1]) is kind:
                 filters.insert(0, edits.pop())
-        are_plain = all(own.filter_value == -math.inf and vars(own).get("min_tokens_to_keep", 1) == 1 for own in filters)
+        are_plain = all(
+            own.filter_value == -math.inf and vars(own).get("min_tokens_to_keep", 1) == 1 for own in filters
+        )
         is_known = are_plain and all(type(own) in _EDITS for own in edits) and (not samples or _is_a_race())
         return cls(edits, filters, samples) if is_known else None
 

@@ -10,21 +10,9 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec
 from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
+from exportkit.runtime.chunk_size import CHUNK, tokens_within_memory
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
-
-CHUNK = 512  # tokens of a long prompt in one step
-
-# A graph gives logits for every token of a step. Those that nobody asked for may take this share of the size of its
-# weights, or the minimum. A fixed amount would slow down a large model, which reads all its weights at each step.
-_SPARE_LOGITS_SHARE = 1 / 8
-_SPARE_LOGITS_MINIMUM = 16 * 2**20  # bytes
-
-
-def _tokens_within_memory(manifest: Manifest, batch: int) -> int:
-    weights = sum(digest.size for digest in manifest.graph_files.values())
-    spare = max(_SPARE_LOGITS_MINIMUM, int(weights * _SPARE_LOGITS_SHARE))
-    return max(1, spare // (batch * manifest.spec.vocab_size * torch.float32.itemsize))
 
 
 def _why_whole(spec: DecoderSpec, feed: Feed, reached: int | None = None) -> str | None:
@@ -52,7 +40,7 @@ def _why_padding_keeps_whole(spec: DecoderSpec, feed: Feed) -> str | None:
 def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int) -> list[int]:
     spec, (batch, length) = manifest.spec, feed.positions.shape
     if keep and not runner.last_only:
-        chunk = min(chunk, _tokens_within_memory(manifest, batch))
+        chunk = min(chunk, tokens_within_memory(manifest, batch))
     by_padding = _why_padding_keeps_whole(spec, feed)
     # After an encoder a prompt is short, and its experts may have room for only so many of a call's tokens.
     cuts = {0, length, *(() if spec.read_only or by_padding or _why_whole(spec, feed) else range(0, length, chunk))}

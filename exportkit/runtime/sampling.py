@@ -31,7 +31,7 @@ def penalize(scores: np.ndarray, seen: np.ndarray, penalty: float) -> None:
 
 
 def _highest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The `count` best tokens, and those that tie with the last. They all reach the `count`-th of the groups' maxima."""
+    """The `count` best tokens, with ties. They all reach the `count`-th best of the maxima of some groups."""
     floor = -math.inf
     if count < _GROUPS < len(scores):
         maxima = scores[: len(scores) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(0)
