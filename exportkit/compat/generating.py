@@ -44,7 +44,7 @@ class Decoding:
             if value is not None and value is not False and not (name in defaults and defaults[name] == value)
         }
 
-    def prefill(self, model: GeneratingModule) -> torch.Tensor:
+    def prefill(self, model: transformers.GenerationMixin) -> torch.Tensor:
         """Run the prompt, and give the logits."""
         return model._prefill(self.ids, self.settings, self.arguments).logits
 

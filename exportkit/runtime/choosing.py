@@ -67,7 +67,7 @@ class Chooser:
     def __init__(self, edits: list[Any], filters: list[Any], samples: bool) -> None:
         self._edits, self._own_filters, self._samples = edits, filters, samples
         self._filters = Filters(**{_FILTERS[type(own)]: getattr(own, _FILTERS[type(own)]) for own in filters})
-        self._bits = np.empty(0, np.int64)
+        self._bits: np.ndarray = np.empty(0, np.int64)
 
     @classmethod
     def of(cls, processors: list[Any], samples: bool) -> Chooser | None:

@@ -100,7 +100,8 @@ class LeanLoop:
             if all(ended):
                 break
             mask, positions, highest = np.concatenate((mask, ones), 1), positions + 1, highest + 1
-            logits = self._step(Feed(*map(torch.from_numpy, (new, mask, positions))), tokens, highest, cache)
+            feed = Feed(torch.from_numpy(new), torch.from_numpy(mask), torch.from_numpy(positions))
+            logits = self._step(feed, tokens, highest, cache)
         if streamer is not None:
             streamer.end()
         sequences = torch.from_numpy(ids).clone()  # torch can't resize what numpy owns
