@@ -50,6 +50,20 @@ def shorten_spinning() -> None:
         os.environ["GOMP_SPINCOUNT"] = "1000"  # GNU's OpenMP then still spins for the microseconds between operators
 
 
+def spare_imports() -> None:
+    """Keep the garbage collector off what the libraries' imports make, until it first runs outside of one."""
+
+    def on_collection(phase: str, _: object) -> None:
+        if phase != "start":
+            return
+        if any("frozen importlib" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())):
+            gc.freeze()
+        elif "torch" in sys.modules:
+            gc.callbacks.remove(on_collection)
+
+    gc.callbacks.append(on_collection)
+
+
 class _Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()

@@ -39,6 +39,22 @@ ABOUT_STRIDES = (
 ABOUT_LAYOUT = (*ABOUT_STRIDES, "suggest_memory_format", "_view_unbacked_meta")
 
 
+def without_result_cache() -> AbstractContextManager[object]:
+    """The tracer checks each result that it caches, at a cost that only a repeated layer wins back."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
+@contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """On the nodes of a trace. Errors have their own."""
+    before = torch.fx.config.do_not_emit_stack_traces
+    try:
+        torch.fx.config.do_not_emit_stack_traces = True
+        yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
+
+
 def operator_of(node: torch.fx.Node) -> Operator:
     assert isinstance(node.target, Operator)
     return node.target

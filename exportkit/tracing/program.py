@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from exportkit.cache.walk import State
+from exportkit.compat.tracer import without_result_cache, without_stack_traces
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.signature import Signature, decoder_signature
 from exportkit.contract.spec import DecoderSpec
@@ -118,7 +119,7 @@ class _ForOnnx(_AsCalled):
 def export_program(
     module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], shapes: tuple[object, ...], model: torch.nn.Module
 ) -> ExportedProgram:
-    with ONE_TRACE_AT_A_TIME, patched(), torch.no_grad():
+    with ONE_TRACE_AT_A_TIME, patched(), torch.no_grad(), without_stack_traces():
         try:
             return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
         except ExportkitError:
@@ -209,7 +210,7 @@ class _Tracer:
         token = as_one_operator.set(True)
         try:
             twins = self._twins(region, padded) if self._reuses_layers else {}
-            with standing_in(self._model, twins):
+            with standing_in(self._model, twins), without_result_cache() if twins else nullcontext():
                 return self._traced(_ForOnnx(self._model, self._probed, options, twins), region, padded, twins)
         finally:
             as_one_operator.reset(token)

@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -81,11 +81,14 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
+def flush(paths: Iterable[Path]) -> None:
+    """Wait until these files are on the disk."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb+") as file:
+            try:
                 os.fsync(file.fileno())
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def _clear(work: Path, destination: Path) -> None:
@@ -148,7 +151,7 @@ def publishing(destination: Path, force: bool) -> Iterator[Path]:
                 except OSError as error:
                     unrelated = None if _is_about(error, work) else error
                     raise
-                _flush(staging)
+                flush(staging.rglob("*"))
                 require_replaceable(destination, force)
                 if not (destination.exists() and _exchange(staging, destination)):
                     if destination.exists():
