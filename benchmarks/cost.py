@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.peers import checkpoint, command
-from benchmarks.support import EXPORT, in_turns, measured, ours, summary
+from benchmarks.support import EXPORT, compile_package, in_turns, measured, ours, summary
 
 
 def run():
+    compile_package()
     with tempfile.TemporaryDirectory() as scratch:
         source, out, peaks = checkpoint(), Path(scratch, "out"), {}
         commands = {

@@ -1,5 +1,6 @@
 """Timing in turns, so that a noisy machine treats every side alike."""
 
+import compileall
 import functools
 import itertools
 import statistics
@@ -10,7 +11,7 @@ import time
 import numpy as np
 import onnxruntime
 
-from benchmarks.peers import CACHE, checkpoint
+from benchmarks.peers import CACHE, ROOT, checkpoint
 
 THREADS = 2
 SESSIONS = 3
@@ -63,6 +64,11 @@ def measured(command):
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
     seconds, peak = done.stdout.split()
     return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
+
+
+def compile_package():
+    """As pip does for each installed tool. Without bytecode, a checkout would be compiled anew in each process."""
+    compileall.compile_dir(ROOT / "exportkit", quiet=1)
 
 
 @functools.cache

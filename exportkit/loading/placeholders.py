@@ -86,7 +86,7 @@ class _Watch(TorchFunctionMode):
                 return _equal(first, second)
         if self.may_read:
             self.misused |= is_in_place(func) or "out" in kwargs
-            return func(*args, **kwargs)
+            return zeros.call(func, args, kwargs)
         if name in HANDING_ON:
             result = func(*args, **kwargs)
             if not isinstance(result, Tensor) or zeros.source_of(result):

@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 
+from exportkit.compat.torch import Args, Function, Kwargs
 from exportkit.loading.stored import StoredTensor
 
 _SPACING = 16  # elements
@@ -56,3 +59,27 @@ class Placeholders(Mapping[int, StoredTensor]):
             return None
         source = self._sources.get(value.data_ptr())
         return source if source and source.shape == tuple(value.shape) and value.is_contiguous() else None
+
+    def call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        """`func`'s result. A linear layer on a placeholder reads one row of it, since all its rows are alike."""
+        if func is not linear or kwargs or type(args[0]) is not torch.Tensor or not self.source_of(args[1]):
+            return func(*args, **kwargs)
+        given, weight, bias = (*args, None)[:3]
+        fits = weight.ndim == 2 and given.shape[-1:] == weight.shape[1:] and given.dtype == weight.dtype
+        if not fits or not (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)):
+            return func(*args)
+        column = linear(given, weight[:1])  # zeros, or NaN where the input is not finite
+        return column + (weight.new_zeros(len(weight)) if bias is None else bias)
+
+
+class QuickProducts(TorchFunctionMode):
+    """Spares the passes of a skeleton the time that a real model's would take. Enter it before any other mode."""
+
+    def __init__(self, placeholders: Placeholders) -> None:
+        super().__init__()
+        self._placeholders = placeholders
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self._placeholders.call(func, args, kwargs or {})

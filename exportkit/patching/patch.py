@@ -14,6 +14,7 @@ from exportkit.compat.transformers import versions
 from exportkit.errors import ExportError
 
 MODELS = "<models>"  # in a target: every modeling file imported so far, custom code included
+_MODELING_PACKAGES = ("transformers.models.", "transformers_modules.")
 
 
 class Edit(Protocol):
@@ -93,9 +94,9 @@ def to(value: object) -> Callable[[Any], object]:
 
 
 def _modeling_sites(class_pattern: str) -> Iterator[object]:
-    for name, module in list(sys.modules.items()):
-        ours = name.startswith("transformers.models.") and ".modeling_" in name
-        if not ours and not name.startswith("transformers_modules."):
+    for name in [name for name in list(sys.modules) if name.startswith(_MODELING_PACKAGES)]:
+        module = sys.modules.get(name)
+        if module is None or not (".modeling_" in name or name.startswith("transformers_modules.")):
             continue
         if not class_pattern:
             yield module

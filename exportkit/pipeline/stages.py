@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from exportkit.contract.report import Report
 from exportkit.errors import ParityError
 from exportkit.loading.source import Source
 from exportkit.loading.weights import Skeleton
+from exportkit.loading.zeros import QuickProducts
 from exportkit.lowering.passes.order import run_passes, structure_passes
 from exportkit.lowering.tensors import weight_of
 from exportkit.lowering.translate import translate
@@ -57,7 +59,8 @@ def _probe(job: Job, source: Source) -> Probed:
     if isinstance(source, WholeSource):
         decoder: Any = skeleton.model
         return Probed(skeleton, with_padding_tried(decoder, source.probe(decoder)), source.encoder(decoder))
-    probed = with_loss_tried(skeleton.model, with_padding_tried(skeleton.model, probe(skeleton.model)))
+    with QuickProducts(skeleton.placeholders) if skeleton.placeholders else nullcontext():
+        probed = with_loss_tried(skeleton.model, with_padding_tried(skeleton.model, probe(skeleton.model)))
     if job.options.inputs_embeds:
         require_embeddings_suffice(skeleton.model, probed)
     return Probed(skeleton, probed)

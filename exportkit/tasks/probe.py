@@ -19,6 +19,7 @@ from exportkit.errors import ExportError, ExportkitError, brief
 from exportkit.loading.computed import is_custom
 from exportkit.loading.custom import why_it_fails
 from exportkit.loading.tables import forgetting, own_modules, without_growing_tables
+from exportkit.loading.zeros import QuickProducts
 from exportkit.patching.engine import restored, unpatched
 from exportkit.tasks.part import DecoderPart
 from exportkit.tasks.sparse import group_sizes, sparse_thresholds
@@ -39,6 +40,7 @@ _SUPPLIED = {  # to every call of a graph, though a caller of the model may leav
 _WRAPPERS = (
     "exportkit.patching.",
     StandInWeights.__module__,
+    QuickProducts.__module__,
     "exportkit.system.spill",
     "exportkit.tasks.prompted",
     "exportkit.tasks.encoder_decoder",

@@ -22,7 +22,7 @@ HOMES = {
     "_modules _non_persistent_buffers_set _parameters": ("torch.nn:Module", ALWAYS),
     "_load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks": ("torch.nn:Module", ALWAYS),
     "_load_state_dict_into_model": ("transformers.modeling_utils", ONLY_4_47),
-    "_C _check _dispatch _dynamo _higher_order_ops _ops": ("torch", ALWAYS),
+    "_C _check _dispatch _dynamo _higher_order_ops _library _ops": ("torch", ALWAYS),
     "_disabled_torch_function_impl _get_tracing_state _set_tracing_state": ("torch:_C", ALWAYS),
     "_get_trace_graph": ("torch.jit", ALWAYS),
     "_pytree _sympy": ("torch.utils", ALWAYS),
@@ -123,7 +123,7 @@ def test_the_search_sees_each_way_to_reach_a_name():
 
 def test_each_private_name_has_a_home_here():
     used = set().union(*(private_names(parsed(path), in_any_string=True) for path in COMPAT))
-    assert used | {"_apply", "_is_stateful"} == set(HOME_OF)
+    assert (used - PYTHONS_OWN) | {"_apply", "_is_stateful"} == set(HOME_OF)
 
 
 @pytest.mark.parametrize("name", [name for name, (_, is_expected) in HOME_OF.items() if is_expected])
