@@ -64,7 +64,7 @@ class Placeholders(Mapping[int, StoredTensor]):
         """`func`'s result. A linear layer on a placeholder reads one row of it, since all its rows are alike."""
         if func is not linear or kwargs or type(args[0]) is not torch.Tensor or not self.source_of(args[1]):
             return func(*args, **kwargs)
-        given, weight, bias = (*args, None)[:3]
+        given, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         fits = weight.ndim == 2 and given.shape[-1:] == weight.shape[1:] and given.dtype == weight.dtype
         if not fits or not (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype)):
             return func(*args)
