@@ -88,11 +88,10 @@ def mark_as_final(settings: transformers.GenerationConfig) -> None:
 def is_stock_tokenizer(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
     """Whether it hands texts and ids to the `tokenizers` library as they are. Its class may only set that up."""
     base = transformers.PreTrainedTokenizerFast
-    if not isinstance(tokenizer, base) or tokenizer.split_special_tokens or hasattr(tokenizer, "_switch_to_input_mode"):
+    if not isinstance(tokenizer, base) or tokenizer.split_special_tokens:
         return False
-    own = [vars(kind) for kind in type(tokenizer).__mro__ if kind not in base.__mro__]
-    replaced = {name for each in own for name in each if inspect.isfunction(getattr(base, name, None))}
-    return not any(re.search("encod|decod|call|chat|clean|pad$", name) for name in replaced)
+    own = (name for kind in type(tokenizer).__mro__ if kind not in base.__mro__ for name in vars(kind))
+    return not any(re.search("encod|decod|call|chat|clean|pad$|switch_to", name) for name in own)
 
 
 def cache_argument(model: torch.nn.Module) -> str:

@@ -45,7 +45,6 @@ HOMES = {
     "_pad_token_tensor _sample": ("transformers:GenerationMixin", ALWAYS),
     "_prefill": ("transformers:GenerationMixin", V5),
     "_global_forward_hooks _global_forward_pre_hooks": ("torch.nn.modules.module", ALWAYS),
-    "_switch_to_input_mode": ("transformers:PreTrainedTokenizerBase", ALWAYS),
     "_view_unbacked_meta": ("torch._subclasses.fake_impls", ALWAYS),
     "_prepare_position_ids_for_generation": ("transformers:GenerationMixin", WHOLE),
     "_create_global_aggregates _make_global_fixed_block_ids _split_into_blocks": (
