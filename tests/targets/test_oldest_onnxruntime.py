@@ -29,6 +29,8 @@ FAMILIES = ("llama", "gpt2", "gemma2", "gpt_oss", "qwen3_next")
 CASES = [(name, {"target": target}) for name in FAMILIES for target in ("web", "portable")]
 CASES += [("llama", {"target": "web", "quantize": bits}) for bits in ("int8", "int4")]
 CASES += [("llama", {"target": target, "dtype": "fp16"}) for target in ("web", "portable")]
+CASES += [("glm", {"target": "web"})]  # it turns a part of each head
+CASES += [("minicpm3", {"target": "ort", **more}) for more in ({}, {"quantize": "int8"})]  # it needs no newer kernel
 
 
 @pytest.mark.parametrize(("model_type", "options"), CASES, ids=str)
