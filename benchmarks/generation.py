@@ -59,7 +59,7 @@ def bare_generate(loop, ids):
     new, past = ids.numpy(), 0
     for _ in range(NEW):
         loop.run(new, past)
-        new, past = loop.binding.get_outputs()[0].numpy()[:, -1:].argmax(-1), past + new.shape[1]
+        new, past = loop.binding.get_outputs_as_ortvaluevector()[0].numpy()[:, -1:].argmax(-1), past + new.shape[1]
 
 
 def our_generate(model, ids, settings):

@@ -30,6 +30,10 @@ def deciding_files(folder: Path) -> dict[str, Digest]:
     return {name: Digest.of(folder / name) for name in names if (folder / name).is_file()}
 
 
+def still_holds(record: TokenizerRecord, folder: Path) -> bool:
+    return record.transformers == importlib.metadata.version("transformers") and record.files == deciding_files(folder)
+
+
 class _Generation(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's words for training, and renders as its body in a scope of its own."""
 
@@ -59,10 +63,8 @@ class PlainTokenizer:
         self._core, self._record = core, record
 
     @classmethod
-    def open(cls, folder: Path, record: TokenizerRecord) -> PlainTokenizer | None:
-        """None where the record no longer holds."""
-        if record.transformers != importlib.metadata.version("transformers") or record.files != deciding_files(folder):
-            return None
+    def open(cls, folder: Path, record: TokenizerRecord) -> PlainTokenizer:
+        """For a record that `still_holds`."""
         stored = read_json(folder / VOCABULARY)
         model = record.model | {name: stored["model"][name] for name in TABLES if name in stored["model"]}
         return cls(tokenizers.Tokenizer.from_str(json.dumps(stored | record.changes | {"model": model})), record)

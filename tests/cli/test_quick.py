@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import tokenizers
 import transformers
-from helpers import copy_of, edit_json, needs_v5, run_python, tiny_tokenizer
+from helpers import copy_of, edit_json, needs_v5, run_python, slow_if, tiny_tokenizer
 
 import exportkit
 from exportkit.cli.streaming import stream
 from exportkit.contract.manifest import Manifest
 from exportkit.loading.tokenizer import TokenizerSource
-from exportkit.runtime.text import PlainTokenizer
+from exportkit.runtime.text import PlainTokenizer, still_holds
 from exportkit.writing.tokenizer_record import record_tokenizer
 
 TEXTS = ["Hi", " two  spaces , 12345\n\tand more . ", "<s>caf\xe9 \u4f60\u597d</s>x"]
@@ -39,13 +39,18 @@ def test_it_prints_what_transformers_would_and_stops_there(folder, tmp_path, cap
     assert 5 < len(done.stdout) <= 41
 
 
-def test_a_flipped_byte_is_refused_before_any_text(folder, tmp_path):
-    data = bytearray((path := copy_of(folder, tmp_path) / "onnx" / "model.onnx_data").read_bytes())
+@pytest.mark.parametrize("name", ["model.onnx_data", "model.onnx"])
+@pytest.mark.parametrize("damage", slow_if(["flipped", "cut", "missing"], lambda damage: damage != "flipped"))
+def test_a_damaged_file_is_refused_before_any_text(folder, tmp_path, name, damage):
+    data = bytearray((path := copy_of(folder, tmp_path) / "onnx" / name).read_bytes())
     data[-5] ^= 1
-    path.write_bytes(data)
+    path.write_bytes(data if damage == "flipped" else data[:100])
+    if damage == "missing":
+        path.unlink()
     done, is_quick = generate(path.parent.parent, "Hi")
     assert (done.returncode, done.stdout, is_quick) == (2, "", True)
-    assert "model.onnx_data was altered after the export" in done.stderr
+    problem = {"flipped": "was altered after the export", "cut": "has 100 bytes", "missing": "is missing"}[damage]
+    assert f"{name} {problem}" in done.stderr
 
 
 @pytest.mark.slow
@@ -57,12 +62,12 @@ def test_an_edited_template_is_obeyed(folder, tmp_path, capsys):
 
 def test_the_record_holds_only_for_its_files_and_its_transformers(folder, tmp_path):
     record = Manifest.read(folder).tokenizer_record
-    assert PlainTokenizer.open(copy_of(folder, tmp_path), record)
-    assert not PlainTokenizer.open(folder, replace(record, transformers="4.0.0"))
+    assert still_holds(record, copy_of(folder, tmp_path))
+    assert not still_holds(replace(record, transformers="4.0.0"), folder)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "added_tokens.json"):
         with (copy_of(folder, tmp_path, name) / name).open("a") as file:
             file.write(" ")
-        assert not PlainTokenizer.open(tmp_path / name, record)
+        assert not still_holds(record, tmp_path / name)
 
 
 def saved(folder, **settings):
