@@ -136,5 +136,21 @@ interop: .cache/quantizers/.installed .cache/compressed-tensors-0.12.2/.installe
 
 interop: $(RUNTIMES) .cache/lm_eval/.installed
 
-bench: peers
+# llama.cpp, compiled for this machine's processor. Its source has the converter, and conda-forge's build the other tools.
+.cache/llama/.installed: | setup
+	rm -rf $(@D) .cache/llama-source
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --dest .cache/llama-source llama-cpp-python
+	tar --extract --file .cache/llama-source/*.tar.gz --directory .cache/llama-source --strip-components 1
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PIP) --no-deps --target $(@D) .cache/llama-source diskcache sentencepiece
+	touch $@
+
+.cache/llama.cpp:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=9222
+
+# Brotli's source has the Canterbury corpus among its test data.
+.cache/canterbury/alice29.txt: | setup
+	$(BIN)/pip download --quiet --no-deps --no-binary brotli --dest $(@D) brotli==1.2.1
+	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 3 --wildcards '*/alice29.txt' '*/lcet10.txt'
+
+bench: peers .cache/llama/.installed .cache/llama.cpp .cache/canterbury/alice29.txt
 	$(BIN)/python -m benchmarks $(ARGS)

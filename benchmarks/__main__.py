@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from benchmarks.peers import ROOT
 
 NAMES = ("speed", "families", "generation", "whole", "cost", "quantization", "experts", "caches", "devices")
-NAMES += ("scale", "scale_int4")
+NAMES += ("quality", "scale", "scale_int4")
 RESULTS = ROOT / "out" / "benchmarks.json"
 OURS, THEIRS = "#1f6fb2", "#9aa4ae"
 
@@ -27,7 +27,7 @@ def draw(results):
     left.axvline(1, color="black", linewidth=0.8)
     left.set(title="fp32 speed (builder = 1)", ylim=left.get_ylim()[::-1])
     for name, row in results["quantization"].items():
-        if "int" in name:
+        if "kl" in row:
             point = row["bytes"] / 2**20, row["kl"]
             right.plot(*point, "o", color=OURS if "exportkit" in name else THEIRS)
             right.annotate(name, point, (6, 2), textcoords="offset points")

@@ -84,7 +84,10 @@ def compare(folders, eager, threads=THREADS, sessions=SESSIONS, prompts=PROMPTS)
                 raise
             rows[name] = {"verdict": f"does not run: {_last_line(error)}"}
         else:
-            loops[name] = [loop, *(AnyLoop(folder, threads, loop.in_place) for _ in range(sessions - 1))]
+            loops[name] = [loop]
+    for turn in range(1, sessions):  # the earliest sessions are the slowest, so the order alternates
+        for name in list(loops)[:: -1 if turn % 2 else 1]:
+            loops[name].append(AnyLoop(folders[name], threads, loops[name][0].in_place))
     if rows["exportkit"]["verdict"] != "right":
         raise RuntimeError(f"Our graph does not give eager's logits: {rows['exportkit']}")
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import onnxruntime
 
-from benchmarks.peers import CACHE, ROOT, checkpoint
+from benchmarks.peers import CACHE, ROOT, SMOLLM2, checkpoint
 
 THREADS = 2
 SESSIONS = 3
@@ -72,10 +72,10 @@ def compile_package():
 
 
 @functools.cache
-def ours(*options):
-    """A fresh export of SmolLM2 with these options."""
-    folder = CACHE / "ours" / "".join(["smollm2", *options])
-    measured([*EXPORT, checkpoint(), "-o", folder, "--no-check", "--force", *options])
+def ours(*options, hub_id=SMOLLM2):
+    """A fresh export with these options."""
+    folder = CACHE / "ours" / "".join([hub_id.partition("/")[2], *options])
+    measured([*EXPORT, checkpoint(hub_id), "-o", folder, "--no-check", "--force", *options])
     return folder
 
 

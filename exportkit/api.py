@@ -106,6 +106,14 @@ def _choose_files(
         source.generation_config = given_generation_config(generation_config, source.generation_config)
 
 
+def _calibration_texts(given: PathLike | Sequence[Prompt], graphs: list[GraphOptions]) -> tuple[Prompt, ...]:
+    from exportkit.parity.prompts import calibration_prompts
+
+    if not any(each.rounds_weights for each in graphs):
+        raise InputError("--calibration is for rounding the weights. Add --quantize or --dtype fp16, or drop it.")
+    return calibration_prompts(as_path(given) if isinstance(given, str | os.PathLike) else given)
+
+
 def export(
     model: ModelLike,
     output: PathLike,
@@ -117,6 +125,7 @@ def export(
     quantize: Quantize | None = None,
     variant: Variant | Iterable[Variant] | None = None,
     max_kl: float | None = None,
+    calibration: PathLike | Sequence[Prompt] | None = None,
     logits: Logits = "all",
     inputs_embeds: bool = False,
     hidden_states: bool = False,
@@ -136,6 +145,7 @@ def export(
     `task` defaults to the model's own, but a multimodal model gives its text decoder. `dtype` defaults to the target's
     own: fp32, or fp16 for CUDA. `tokenizer`, `generation_config` and `processor` are shipped in place of the model's.
     `cache="window"` keeps only a sliding layer's window, and `cache="static"` has room for `max_length` tokens.
+    `calibration` is a file, or texts and chats, to round the weights on. A part is held out for the KL.
     Raises InputError for bad input, ExportError if the model can't be exported, and ParityError if the check fails.
     """
     common = GraphOptions(format, target, logits=logits, inputs_embeds=inputs_embeds, hidden_states=hidden_states)
@@ -153,7 +163,9 @@ def export(
         require_onnxruntime_for(each, check)
     how: dict[str, Any] = {"revision": revision, "adapter": adapter, "trust_remote_code": trust_remote_code}
     shipped = {"tokenizer": tokenizer, "generation_config": generation_config, "processor": processor}
-    paths = {name: os.fspath(each) for name, each in shipped.items() if isinstance(each, str | os.PathLike)}
+    given_files = shipped | {"calibration": calibration}
+    paths = {name: os.fspath(each) for name, each in given_files.items() if isinstance(each, str | os.PathLike)}
+    texts = None if calibration is None else _calibration_texts(calibration, graphs)
     with publishing(destination, force) as folder, _opened(model, **how, task=task) as source:
         from exportkit.pipeline.build import build, options_for
         from exportkit.pipeline.estimate import announce, exporting
@@ -164,6 +176,10 @@ def export(
             add_replays(report, source.origin.source, how | source.origin.arguments, checked, paths)
 
         _choose_files(source, destination, tokenizer, generation_config, processor)
+        if texts is not None:
+            from exportkit.loading.own_text import own_text
+
+            source.own_text = own_text(texts, source.tokenizer.loaded)
         if source.sentence:
             source.sentence.write(folder)
         options, *others = (options_for(source, each) for each in graphs)

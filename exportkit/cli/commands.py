@@ -70,6 +70,9 @@ def export(
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Give matrices more bits until the KL is below X.")
     ] = None,
+    calibration: Annotated[
+        str | None, Option(metavar="FILE", help="Round on your own text, in the form of `check --prompts`.")
+    ] = None,
     logits: Annotated[Logits, Option(help="Logits for every token, or each row's last unmasked one.")] = "all",
     inputs_embeds: Annotated[bool, Option("--inputs-embeds", help="Take embeddings in place of token ids.")] = False,
     hidden_states: Annotated[bool, Option("--hidden-states", help="Add a last_hidden_state output.")] = False,
@@ -107,6 +110,7 @@ def export(
                 quantize=quantize,
                 variant=variant,  # type: ignore[arg-type]
                 max_kl=max_kl,
+                calibration=calibration,
                 logits=logits,
                 inputs_embeds=inputs_embeds,
                 hidden_states=hidden_states,

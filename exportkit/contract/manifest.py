@@ -91,7 +91,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Stored as the initializers `<name>.codes`, `<name>.scales` and, if it has them, `<name>.zeros` and `.order`."""
+    """Stored as the initializers `<name>.codes`, `<name>.scales` and, if it has them, `<name>.zeros` and `.order`.
+
+    The inputs of a smoothed one are first multiplied by `<name>.factors`, or by those of a matrix with the same input.
+    """
 
     bits: int
     block: int
@@ -110,6 +113,7 @@ class GraphFacts:
     fusions: dict[str, int] = field(default_factory=dict)
     quantized: dict[str, QuantizedMatrix] = field(default_factory=dict)  # by name
     notes: list[str] = field(default_factory=list)
+    own_text: bool = False  # it was calibrated, and any budget was met, on the user's text
 
     def include(self, encoder: GraphFacts) -> None:
         """One record serves a decoder and its encoder."""

@@ -71,6 +71,7 @@ class Quality:
     kl: float
     top1: float
     first_difference: int | None = None  # index of the first token of eager's greedy answer that the graph changes
+    kinds: dict[str, float] = field(default_factory=dict)  # the KL on each kind of text, where there are several
 
 
 @dataclass

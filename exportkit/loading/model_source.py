@@ -14,6 +14,7 @@ from exportkit.contract.options import HEAD_TASKS, TEXT_GENERATION, Task
 from exportkit.errors import InputError
 from exportkit.loading import merging
 from exportkit.loading.computed import is_custom
+from exportkit.loading.own_text import OwnText
 from exportkit.loading.processor import ProcessorSource
 from exportkit.loading.sentence import Sentence
 from exportkit.loading.sizes import Sizes
@@ -42,6 +43,7 @@ class Source(ABC):
     model_class: type
     processor: ProcessorSource = ProcessorSource()
     sentence: Sentence | None = None  # what a sentence-transformers model has after its transformer
+    own_text: OwnText | None = None  # to calibrate on
     quantized: Mapping[str, StoredTensor] = {}  # the matrices that its checkpoint holds as codes, by their keys
 
     @property

@@ -50,7 +50,7 @@ class Graph:
     inputs: dict[str, Value]  # by name
     output_names: list[str] = field(default_factory=list)
     storage: dict[Weight, Storage] = field(default_factory=dict)  # fp32 where it has none
-    forms: dict[Weight, Hashable] = field(default_factory=dict)  # of the codes that are carried over from a checkpoint
+    forms: dict[Weight, Hashable] = field(default_factory=dict)  # only matrices of one form are packed together
     facts: GraphFacts = field(default_factory=GraphFacts)
     refusals: list[Refused] = field(default_factory=list)
     attention_layers: dict[ir.Node, int] = field(default_factory=dict)  # of each one's Softmax and Attention nodes

@@ -207,12 +207,24 @@ class Checker:
             self._fallbacks = nodes_on_cpu(runner.session, self.settings.names)  # type: ignore[attr-defined]
         return runner
 
+    def _set_budget(self, report: Report) -> None:
+        """An export's budget holds for the text that it was met on, and the user's text is not in the folder."""
+        budget = self._manifest.options.max_kl if self._manifest else None
+        if self._manifest and self._manifest.graph.own_text and not self.source.own_text:
+            unchecked = f", so its budget of {budget:g} is not checked" if budget else ""
+            report.notes.append(
+                "The export was calibrated on text of your own, which it does not hold. "
+                f"This KL is on other text{unchecked}. Judge it on yours with --prompts and --max-kl."
+            )
+            budget = None
+        report.max_kl = self.options.max_kl or budget
+
     def _report(
         self, subject: Subject, deployed: Callable[[], Runner], tie: Tie | None, recorder: Recorder | None = None
     ) -> Report:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
         report = Report(str(self.path), self.source.name, *subject.tolerance, gates=self.options.gates)
-        report.max_kl = self.options.max_kl or (self._manifest.options.max_kl if self._manifest else None)
+        self._set_budget(report)
         reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
         subject = replace(subject, open=partial(self._placed, subject.open))
         subject = replace(subject, around=spilling) if self.source.sizes.is_large else subject
@@ -298,12 +310,14 @@ class Checker:
             return
         if self._manifest:
             tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
-            label, ids = held_out(tokenizer, self._manifest.spec, self._manifest.options.logits == "last")
+            text = held_out(
+                tokenizer, self._manifest.spec, self._manifest.options.logits == "last", self.source.own_text
+            )
         else:
-            label, ids = held_out(_tokenizer(self.source, self.path), self._probed.spec, stepwise=False)
             # other tools end their rotation tables there
-            ids = ids[:, : getattr(self.source.config.get_text_config(), "max_position_embeddings", None)]
-        (report.quality,) = measure(self.open_eager, deployed, [(label, ids, 0)], message)
+            most = getattr(self.source.config.get_text_config(), "max_position_embeddings", None)
+            text = held_out(_tokenizer(self.source, self.path), self._probed.spec, stepwise=False, most=most)
+        (report.quality,) = measure(self.open_eager, deployed, [(text.label, text.ids, 0)], message, text.kinds)
 
     def of_export(self, manifest: Manifest, *, fresh: bool, recorder: Recorder | None = None) -> Report:
         """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
@@ -338,7 +352,8 @@ class Checker:
         """A classifier or an embedder, which has no cache and so no steps."""
         tolerance, is_rounded = self._tolerance(manifest.options.dtype), bool(tie and tie.contents.matrices)
         report = Report(str(self.path), self.source.name, *tolerance, gates=self.options.gates)
-        report.max_kl, report.variant = self.options.max_kl or manifest.options.max_kl, manifest.options.variant
+        report.variant = manifest.options.variant
+        self._set_budget(report)
         reference = partial(self._rounded, tie) if tie and is_rounded else self.open_eager
         edits = [exact_activations] if is_rounded else []
         check = HeadCheck(self.source.name, reference, self.path, manifest, self.settings, edits, tolerance)
@@ -351,7 +366,9 @@ class Checker:
         if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
             with _measuring(report):
                 tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
-                report.quality = measure_head(self.open_eager, self.path, manifest, self.settings, tokenizer)
+                report.quality = measure_head(
+                    self.open_eager, self.path, manifest, self.settings, tokenizer, self.source.own_text
+                )
         return report
 
     def _of_folder(self, manifest: Manifest, tie: Tie | None, recorder: Recorder | None = None) -> Report:

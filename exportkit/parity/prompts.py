@@ -12,6 +12,7 @@ from exportkit.errors import InputError
 
 _FIELDS = ("prompt", "text")
 _CHAT = '{"messages": [{"role": ..., "content": ...}, ...]}'
+_MOST_TO_CALIBRATE = 4_000_000  # characters. A file with four times as many bytes is not even read
 
 
 def _decoded(data: bytes, path: Path) -> str:
@@ -56,12 +57,12 @@ def _as_prompt(value: object) -> Prompt | None:
     return text if isinstance(text, str) else _as_chat(value)
 
 
-def as_prompts(given: Iterable[Prompt]) -> tuple[Prompt, ...]:
+def as_prompts(given: Iterable[Prompt], name: str = "prompts") -> tuple[Prompt, ...]:
     """Those given in Python."""
     prompts = []
     for each in given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]:
         if (prompt := each if isinstance(each, str) else _as_chat(each)) is None:
-            raise InputError(f"`prompts` takes strings and chats of the form {_CHAT}, not this {type(each).__name__}.")
+            raise InputError(f"`{name}` takes strings and chats of the form {_CHAT}, not this {type(each).__name__}.")
         prompts.append(prompt)
     return tuple(prompts)
 
@@ -88,4 +89,18 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
     prompts = tuple(prompt for prompt in found if not isinstance(prompt, str) or prompt.strip())
     if not prompts:
         raise InputError(f"{path} holds no prompts. Put one on each line.")
+    return prompts
+
+
+def calibration_prompts(given: Path | Iterable[Prompt]) -> tuple[Prompt, ...]:
+    """A file, or the texts and chats themselves."""
+    too_long = InputError(
+        f"The calibration text is over the limit of {_MOST_TO_CALIBRATE:,} characters. Give a sample of it: "
+        "calibration uses some 10,000 words at the most."
+    )
+    if isinstance(given, Path) and given.is_file() and given.stat().st_size > 4 * _MOST_TO_CALIBRATE:
+        raise too_long
+    prompts = read_prompts(given) if isinstance(given, Path) else as_prompts(given, "calibration")
+    if sum(len(str(each)) for each in prompts) > _MOST_TO_CALIBRATE:
+        raise too_long
     return prompts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,8 +24,12 @@ class Expected:
 
     text: str
     ids: Tensor  # [1, prompt + answer]
-    log_probabilities: Tensor  # [prompt + answer - 1, vocab], or [prompt, vocab] with no answer
+    logits: Tensor  # [prompt + answer - 1, vocab], or [prompt, vocab] with no answer
     prompt: int
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]  # a long text's logits are too large to copy
 
 
 def _logits(runner: Runner, ids: Tensor, at_once: int) -> Tensor:
@@ -35,7 +39,7 @@ def _logits(runner: Runner, ids: Tensor, at_once: int) -> Tensor:
         output = runner.run(feed.part(start, end), past)
         logits.append(output.logits[0].float())
         past, start = output.memory, end
-    return torch.cat(logits)
+    return _joined(logits)
 
 
 def refusal(spec: DecoderSpec, prompt: int, answer: int, last_only: bool) -> str | None:
@@ -52,21 +56,35 @@ def expect(eager: EagerRunner, text: str, ids: Tensor, answer: int) -> Expected:
         output = eager.run(Feed.of(ids[:, -1:] if turn else ids, torch.ones_like(ids)), past)
         logits.append(output.logits[0])
         ids, past = torch.cat([ids, output.logits[:, -1:].argmax(-1)], dim=1), output.memory
-    return Expected(text, ids[:, :-1], torch.cat(logits).log_softmax(-1), prompt)
+    return Expected(text, ids[:, :-1], _joined(logits), prompt)
 
 
-def agreement(text: str, ours: Tensor, theirs: Tensor, answer_from: int | None = None) -> Quality:
-    """Of eager's log probabilities and a graph's. From `answer_from` on, they are over eager's greedy answer."""
-    pairs = zip(ours.split(_AT_ONCE), theirs.split(_AT_ONCE), strict=True)
-    kl = torch.cat([torch.where(p.exp() > 0, p.exp() * (p - q), 0).sum(-1) for p, q in pairs]).mean()
+def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    p, q = ours.log_softmax(-1), theirs.log_softmax(-1)
+    return torch.where(p.exp() > 0, p.exp() * (p - q), 0).sum(-1)
+
+
+def _mean(kl: Tensor) -> float:
+    return max(float(kl.mean()), 0.0)
+
+
+def agreement(
+    text: str, ours: Tensor, theirs: Tensor, answer_from: int | None = None, kinds: Sequence[str] = ()
+) -> Quality:
+    """Of eager's logits and a graph's. From `answer_from` on, they are over eager's greedy answer.
+
+    `kinds` name the text's equal parts.
+    """
+    kl = torch.cat(list(map(_divergence, ours.split(_AT_ONCE), theirs.split(_AT_ONCE))))
+    by_kind = dict(zip(kinds, map(_mean, kl.tensor_split(len(kinds) or 1)), strict=False))
     agrees = ours.argmax(-1) == theirs.argmax(-1)
     changed = [] if answer_from is None else (~agrees[answer_from:]).nonzero()[:, 0].tolist()
-    return Quality(text, len(ours), max(float(kl), 0.0), float(agrees.float().mean()), next(iter(changed), None))
+    return Quality(text, len(ours), _mean(kl), float(agrees.float().mean()), next(iter(changed), None), by_kind)
 
 
-def score(runner: Runner, expected: Expected) -> Quality:
-    theirs, ours = _logits(runner, expected.ids, expected.prompt).log_softmax(-1), expected.log_probabilities
-    return agreement(expected.text, ours, theirs, expected.prompt - 1 if len(ours) > expected.prompt else None)
+def score(runner: Runner, expected: Expected, kinds: Sequence[str] = ()) -> Quality:
+    theirs, ours = _logits(runner, expected.ids, expected.prompt), expected.logits
+    return agreement(expected.text, ours, theirs, expected.prompt - 1 if len(ours) > expected.prompt else None, kinds)
 
 
 def measure(
@@ -74,6 +92,7 @@ def measure(
     open_graph: Callable[[], Runner],
     texts: list[tuple[str, Tensor, int]],
     message: str,
+    kinds: Sequence[str] = (),
 ) -> list[Quality]:
     """`texts` are each a label, token ids, and how many greedy tokens to add."""
     eager = open_eager()
@@ -83,4 +102,4 @@ def measure(
     graph = open_graph()
     calls = (each.ids.shape[1] - (0 if graph.last_only else each.prompt - 1) for each in expected)
     with progress.long_step(f"{message}: the graph", sum(calls)):
-        return [score(graph, each) for each in expected]
+        return [score(graph, each, kinds) for each in expected]

@@ -26,18 +26,18 @@ Forward = Callable[[Batch], Outputs]
 class ExpectedOfWhole:
     text: str  # says what the inputs are
     batch: WholeBatch
-    log_probabilities: Tensor  # [predictions, vocab]
+    logits: Tensor  # [predictions, vocab]
     answer_from: int | None = None  # the first prediction of eager's own greedy answer, if it has one
 
 
-def _log_probabilities(forward: Forward, batch: WholeBatch) -> Tensor:
+def _logits(forward: Forward, batch: WholeBatch) -> Tensor:
     with torch.no_grad():
-        return torch.cat([row.predictions(forward(row)) for row in batch.split(1)]).float().log_softmax(-1)
+        return torch.cat([row.predictions(forward(row)) for row in batch.split(1)]).float()
 
 
 def expect_of_whole(eager: Forward, text: str, batch: WholeBatch) -> ExpectedOfWhole:
     with unpatched():
-        return ExpectedOfWhole(text, batch, _log_probabilities(eager, batch))
+        return ExpectedOfWhole(text, batch, _logits(eager, batch))
 
 
 def _expect_answer(eager: Forward, text: str, source: Tensor, count: int, start: list[int]) -> ExpectedOfWhole:
@@ -46,7 +46,7 @@ def _expect_answer(eager: Forward, text: str, source: Tensor, count: int, start:
     while True:
         inputs = {INPUT_IDS: source, ATTENTION_MASK: torch.ones_like(source), DECODER_IDS: ids}
         batch = WholeBatch(inputs, torch.ones_like(ids, dtype=torch.bool))
-        predicted = expect_of_whole(eager, text, batch).log_probabilities
+        predicted = expect_of_whole(eager, text, batch).logits
         if ids.shape[1] >= len(start) + count - 1:
             return ExpectedOfWhole(text, batch, predicted, len(start) - 1)
         ids = torch.cat([ids, predicted[None, -1:].argmax(-1)], dim=1)
@@ -59,8 +59,8 @@ def score_whole(model: Any, expected: ExpectedOfWhole) -> Quality:
     def forward(row: Batch) -> Outputs:
         return {LOGITS: model(**row.inputs, logits_to_keep=length)[LOGITS]}
 
-    theirs = _log_probabilities(forward, expected.batch)
-    return agreement(expected.text, expected.log_probabilities, theirs, expected.answer_from)
+    theirs = _logits(forward, expected.batch)
+    return agreement(expected.text, expected.logits, theirs, expected.answer_from)
 
 
 @dataclass(frozen=True)

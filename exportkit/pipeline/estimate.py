@@ -22,7 +22,7 @@ from exportkit.system.resources import (
     require_memory_for_check,
     size_text,
 )
-from exportkit.tasks.texts import CALIBRATION_LENGTH, CALIBRATION_TOKENS, HELD_OUT_LENGTH, rows_per_batch
+from exportkit.tasks import texts
 
 _FLOAT = 4
 _BYTES = {"fp32": 4, "fp16": 2, "int8": 1.125, "int4": 0.69}  # for each weight, with its share of the scales
@@ -55,17 +55,25 @@ def graph_bytes(sizes: Sizes, options: GraphOptions) -> float:
     return coded_bytes + sizes.tables * in_tables + max(sizes.parameters - sizes.tables - coded, 0) * each
 
 
-def _calibrating(sizes: Sizes) -> float:
+def _calibrating(sizes: Sizes, options: GraphOptions) -> float:
     """A backward pass keeps the activations of all layers, for fewer tokens the larger the model is."""
-    tokens = min(CALIBRATION_LENGTH * rows_per_batch(sizes.parameters), CALIBRATION_TOKENS)
-    return _FLOAT * tokens * (1.5 * sizes.outputs + 3 * sizes.vocabulary)
+    is_light = options.quantize == "int8" and not options.max_kl
+    if not options.quantize or (is_light and options.has_parts):
+        return 0
+    wanted = texts.wanted_tokens(sizes.parameters, sizes.attention)
+    rows = min(texts.rows_per_batch(sizes.parameters), texts.backward_rows(sizes.parameters, is_light))
+    backward = min(texts.CALIBRATION_LENGTH * rows, wanted) * (2 * sizes.outputs + 3 * sizes.vocabulary)
+    if options.quantize == "int8" or wanted == texts.CALIBRATION_TOKENS:
+        return _FLOAT * backward
+    writing = 2 * wanted * sizes.cache + (0 if sizes.is_large else sizes.parameters)
+    return _FLOAT * max(backward, writing)
 
 
 def _building(sizes: Sizes, options: GraphOptions, streams: bool) -> float:
     memory = _LIBRARIES + min(_CHUNKS, 2 * _FLOAT * sizes.largest_matrix)
     if options.format == "pt2" or not streams:
         memory += _FLOAT * sizes.parameters
-    return memory + (_calibrating(sizes) if options.quantize == "int4" or options.max_kl else 0)
+    return memory + _calibrating(sizes, options)
 
 
 def _packed(sizes: Sizes, options: GraphOptions) -> float:
@@ -81,7 +89,8 @@ def _packed(sizes: Sizes, options: GraphOptions) -> float:
 def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
     """`streams` says that the model's weights can stay in their files."""
     is_quantized = bool(options.quantize) or _carries(sizes, options)
-    logits = 3 * _FLOAT * sizes.vocabulary * (HELD_OUT_LENGTH if is_quantized else _SCENARIO_TOKENS)
+    tokens = texts.held_out_length(sizes.vocabulary, options.logits == "last") if is_quantized else _SCENARIO_TOKENS
+    logits = 3 * _FLOAT * sizes.vocabulary * tokens
     by_token = _FLOAT * sizes.cache
     caches = by_token * (_FAR_TOKENS + 2 * sizes.window)
     static = by_token * (options.max_length or 0)  # of one row
@@ -89,9 +98,8 @@ def checking(sizes: Sizes, options: GraphOptions, streams: bool) -> Estimate:
         return Estimate(_CHECKING + CHECK_PEAK * _FLOAT * sizes.parameters + logits + 2 * caches + 8 * static)
     held = 0 if streams and options.format == "onnx" else _FLOAT * sizes.parameters
     nodes = _BY_MATRIX * sizes.matrices if is_quantized else 0
-    scoring = logits * (5 / 3 if is_quantized else 1)  # the KL holds both sides' log probabilities too
     one_layer = 2 * _FLOAT * sizes.attention * _FAR_TOKENS
-    memory = _CHECKING + held + nodes + max(scoring, logits / 3 + _packed(sizes, options)) + one_layer + 3.5 * static
+    memory = _CHECKING + held + nodes + max(logits, logits / 3 + _packed(sizes, options)) + one_layer + 3.5 * static
     scratch = _SPILLED + 3 * _FLOAT * sizes.vocabulary * _SCENARIO_TOKENS + 4.6 * caches + 8 * static
     return Estimate(memory, 0, scratch, scratch)
 

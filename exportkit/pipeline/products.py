@@ -139,6 +139,7 @@ class Lowered:
         """With the fingerprints of the weights whose change the scenarios could miss."""
         self.store(job)
         manifest, skeleton = job.manifest(self.graph.spec, self.graph.facts), self.traced.skeleton
+        manifest.graph.own_text = job.options.rounds_weights and job.source.own_text is not None
         if job.options.rounds_weights or manifest.graph.quantized:
             manifest.weights = fingerprints(skeleton, self.used)
         else:

@@ -10,6 +10,7 @@ from exportkit.parity.heads.quality import expect_head, passages, score_head
 from exportkit.parity.quality import Expected, score
 from exportkit.parity.sessions import for_checking
 from exportkit.parity.whole_quality import expect_of_whole, score_whole
+from exportkit.pipeline.continuing import continued
 from exportkit.pipeline.products import Job, Lowered
 from exportkit.precision.streaming import Streaming
 from exportkit.runtime.encoder import EncoderRunner
@@ -28,9 +29,12 @@ def calibration_inputs(job: Job, lowered: Lowered) -> Batch:
     if isinstance(job.source, WholeSource):
         return whole_batches.calibration(job.source, lowered.graph.spec)
     spec = lowered.graph.spec
-    ids = texts.calibration(load_tokenizer(job.folder, job.source.trust_remote_code), spec)
+    source, tokenizer = job.source, load_tokenizer(job.folder, job.source.trust_remote_code)
+    is_int4 = job.options.quantize == "int4"
+    wanted = texts.wanted_tokens(source.sizes.parameters, spec.embedding_size) if is_int4 else texts.CALIBRATION_TOKENS
+    ids = texts.calibration(tokenizer, spec, source.own_text, wanted)
     if spec.encoder is None:
-        return Batch.of(ids)
+        return Batch.of(continued(source, tokenizer, spec, ids, wanted) if is_int4 and tokenizer is not None else ids)
     if spec.encoder.takes_one_row:
         ids = ids.view(1, -1)[:, : min(spec.limit or _LONGEST_ROW, _LONGEST_ROW)]
     return HeadBatch(as_inputs(spec.encoder, ids))
@@ -38,9 +42,9 @@ def calibration_inputs(job: Job, lowered: Lowered) -> Batch:
 
 def _of_decoder(job: Job, lowered: Lowered) -> Measure:
     tokenizer = load_tokenizer(job.folder, job.source.trust_remote_code)
-    label, ids = texts.held_out(tokenizer, lowered.graph.spec, stepwise=job.options.logits == "last")
+    label, ids, _ = texts.held_out(tokenizer, lowered.graph.spec, job.options.logits == "last", job.source.own_text)
     logits = Streaming(lowered.traced.skeleton).run(Batch.of(ids))["logits"][0]
-    expected = Expected(label, ids, logits.log_softmax(-1), ids.shape[1])
+    expected = Expected(label, ids, logits, ids.shape[1])
     return lambda stored: score(stored.runner(job), expected)
 
 
@@ -59,7 +63,7 @@ def _of_head(job: Job, lowered: Lowered) -> Measure:
     spec, eager = lowered.graph.spec.encoder, Streaming(lowered.traced.skeleton)
     assert spec is not None
     tokenizer = load_tokenizer(job.folder, job.source.trust_remote_code)
-    label, ids = texts.held_out(tokenizer, lowered.graph.spec, stepwise=False)
+    label, ids, _ = texts.held_out(tokenizer, lowered.graph.spec, False, job.source.own_text)
     expected = expect_head(lambda call: eager.run(HeadBatch(call)), spec, label, passages(ids))
 
     def measure(stored: Lowered) -> Quality:

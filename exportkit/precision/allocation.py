@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from exportkit.loading.weights import Storage, Weight
 
-EIGHT_BIT_SHARE = 0.1  # of an int4 model's matrix weights, raised to 8 bits before any budget is looked at
+# Of an int4 model's matrix weights, raised to 8 bits before any budget is looked at. Scales in fp16 pay for the second.
+_EIGHT_BIT_SHARE, _WITH_HALF_SCALES = 0.1, 0.25
 _MOST_IN_FP32 = 0.5  # beyond this share the result would hardly be quantized
 
 
@@ -51,8 +52,10 @@ class Allocation:
             offer(number)
             yield weight.size / total, saved
 
-    def raise_most_sensitive(self) -> None:
-        wanted = EIGHT_BIT_SHARE * self.share(Storage.INT4)
+    def raise_most_sensitive(self, half_scales: Set[Weight]) -> None:
+        four_bits = [weight for weight, storage in self.storage.items() if storage is Storage.INT4]
+        wanted = sum(each.size * (_WITH_HALF_SCALES if each in half_scales else _EIGHT_BIT_SHARE) for each in four_bits)
+        wanted /= max(sum(weight.size for weight in self.storage), 1)
         for share, _ in self._raised({Storage.INT4: Storage.INT8}):
             if (wanted := wanted - share) <= 0:
                 break

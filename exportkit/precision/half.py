@@ -51,6 +51,10 @@ def _largest(values: Tensor) -> float:
     return float(values.abs().max()) if values.numel() else 0.0
 
 
+def largest_in(weight: Weight) -> float:
+    return max(map(_largest, weight.runs()))
+
+
 def measure_ranges(skeleton: Skeleton, inputs: Batch) -> Ranges:
     ranges = Ranges()
     watching = partial(Streaming, skeleton, on_input=ranges.note_product, on_output=ranges.note_product)
@@ -76,8 +80,7 @@ def fitting_half(graphs: Sequence[Graph], ranges: Ranges) -> set[Weight]:
         if each.weight not in ranges.products and not each.is_table:
             unseen.append(each.weight)
             continue
-        largest = max(map(_largest, each.weight.runs()))
-        reach = max(largest, ranges.products.get(each.weight, 0.0))
+        reach = max(largest_in(each.weight), ranges.products.get(each.weight, 0.0))
         if reach <= LIMIT:
             fitting.add(each.weight)
         elif each.weight in ranges.products:

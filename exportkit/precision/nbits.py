@@ -24,6 +24,7 @@ from exportkit.precision.branches import branch_by_expert
 from exportkit.precision.calibrate import Calibration
 from exportkit.precision.carried import Carried, Form
 from exportkit.precision.half import to_half
+from exportkit.precision.smoothing import FACTORS, Smoothing
 from exportkit.precision.stacks import Expert, experts_of, whole
 from exportkit.precision.streaming import chunks_of
 from exportkit.precision.uses import lookups, replace_lookups
@@ -48,6 +49,18 @@ class _Stored(NamedTuple):
     scales: Value
     zeros: Value | None
     order: Value | None
+    factors: Value | None  # on the inputs, where the matrix is smoothed
+    is_half: bool  # its product runs in fp16
+
+
+def _widened_on_loading(g: Emitter, codes: Value, scales: Value) -> tuple[Value, Value]:
+    """The kernel takes scales of its activations' type, and onnxruntime's constant folding casts them once.
+
+    Where folding is off, the kernel would pack constant codes without their scales, and give zeros. So the codes need
+    folding as well. It then packs nothing, and is slow but right.
+    """
+    assert codes.shape is not None
+    return g.node("Reshape", [codes, g.const(list(codes.shape.numpy()))], 1)[0], g.cast(scales, FLOAT)
 
 
 @dataclass
@@ -57,16 +70,30 @@ class _Store:
     in_half: Set[Weight]
     carried: Mapping[Weight, Carried]
     _stored: dict[Matrices, _Stored] = field(default_factory=dict)
+    _factors: dict[tuple[Smoothing, bool], Value] = field(default_factory=dict)
 
     def has(self, weight: Weight) -> bool:
         return self.graph.storage.get(weight) in _IN_BLOCKS
 
     def _blocks(self, matrix: Matrix) -> Iterable[Blocks]:
-        if matrix.weight in self.carried:
-            return self.carried[matrix.weight].blocks()
-        if self.calibration and self.graph.storage[matrix.weight] is Storage.INT4:
-            return self.calibration.four_bit_blocks(matrix.weight)
-        return map(to_8_bits, matrix.runs())
+        weight, calibration = matrix.weight, self.calibration
+        if weight in self.carried:
+            return self.carried[weight].blocks()
+        assert calibration is not None
+        if self.graph.storage[weight] is Storage.INT4:
+            return calibration.four_bit_blocks(weight)
+        return (
+            to_8_bits(calibration.smoothed(weight, run), weight in calibration.half_scales) for run in matrix.runs()
+        )
+
+    def _factors_of(self, weight: Weight, is_half: bool) -> Value | None:
+        if not (smoothing := self.calibration and self.calibration.smoothing.get(weight)):
+            return None
+        if (key := (smoothing, is_half)) not in self._factors:
+            name = smoothing.name + (".fp16" if (smoothing, not is_half) in self._factors else "")
+            values = smoothing.factors.half() if is_half else smoothing.factors
+            self._factors[key] = self.graph.g.initializer(name + FACTORS, ir.Tensor(values.numpy()))
+        return self._factors[key]
 
     def stored(self, name: str, matrices: Matrices) -> _Stored:
         if matrices not in self._stored:
@@ -79,6 +106,7 @@ class _Store:
         form = carried[0].form if carried else Form(graph.storage[weights[0]].value, BLOCK)
         has_zeros = any(each.has_zeros for each in carried) if carried else form.bits == 4
         is_half = self.in_half >= set(map(whole, weights)) and all(each.fits_half for each in carried)
+        has_half_scales = is_half or (self.calibration is not None and self.calibration.half_scales >= set(weights))
         rows = (sum(matrix.shape[0] for matrix in matrices), *matrices[0].shape[1:-1])
 
         def initializer(field: str, dtype: ir.DataType, *shape: int) -> Value:
@@ -94,14 +122,20 @@ class _Store:
         return _Stored(
             form,
             initializer("codes", _UINT8, count, form.block * form.bits // 8),
-            initializer("scales", HALF if is_half else FLOAT, count),
+            initializer("scales", HALF if has_half_scales else FLOAT, count),
             initializer("zeros", _UINT8, math.ceil(count * form.bits / 8)) if has_zeros else None,
             None if order is None else graph.g.initializer(f"{name}.order", ir.Tensor(order)),
+            self._factors_of(weights[0], is_half),
+            is_half,
         )
 
     def product(self, g: Emitter, x: Value, name: str, matrices: Matrices, shape: Dims | None = None) -> Value:
-        form, codes, scales, zeros, order = self.stored(name, matrices)
-        x = to_half(g, x) if scales.dtype == HALF else x
+        form, codes, scales, zeros, order, factors, is_half = self.stored(name, matrices)
+        x = to_half(g, x) if is_half else x
+        if factors:
+            x = g.op("Mul", x, factors, shape=x.meta.get("dims"))
+        if scales.dtype == HALF and not is_half:
+            codes, scales = _widened_on_loading(g, codes, scales)
         if order:  # the kernel's own g_idx input would rule out its fast paths
             x = g.op("Gather", x, order, axis=-1, shape=x.meta.get("dims"))
         outputs = sum(matrix.shape[0] for matrix in matrices)
@@ -128,7 +162,8 @@ def _dequantized(stored: _Stored, width: int, g: Emitter, indices: Value) -> Val
     blocks = g.op("Mul", centred, scale)
     shape = g.op("Concat", g.op("Shape", blocks, end=-2, dtype=INT64), g.const([-1]), axis=0)
     rows = g.op("Reshape", blocks, shape)
-    return g.op("Slice", rows, g.const([0]), g.const([width]), g.const([-1])) if width % BLOCK else rows
+    rows = g.op("Slice", rows, g.const([0]), g.const([width]), g.const([-1])) if width % BLOCK else rows
+    return g.op("Mul", rows, g.cast(stored.factors, FLOAT)) if stored.factors else rows
 
 
 def store_in_blocks(

@@ -23,23 +23,30 @@ from exportkit.tasks.batches import Batch, Outputs
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
 _STACKED_PRODUCTS = ("bmm", "matmul", "__matmul__")
+_BETWEEN_RELEASES = 2**25  # elements
+
+_unreleased = 0
 
 
 def chunks_of(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
-    """Its runs of rows. Their memory goes back to the system after the last."""
+    """Its runs of rows. Their memory goes back to the system once much has been read, since new pages are slow."""
+    global _unreleased
     yield from matrix.chunks()
-    release_freed_memory()
+    if (_unreleased := _unreleased + matrix.weight.size) >= _BETWEEN_RELEASES:
+        _unreleased = 0
+        release_freed_memory()
 
 
 Watch = Callable[[Matrix, Tensor], None]
+WatchGradient = Callable[[Matrix, Tensor, Tensor], None]  # with the input, and the output's gradient
 
 
 class _Product(torch.autograd.Function):
     """Keeps no weight for the backward pass: it reads them again."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, matrix: Matrix, on_gradient: Watch | None) -> Tensor:
-        context.facts = matrix, on_gradient
+    def forward(context: Any, x: Tensor, matrix: Matrix, on_gradient: WatchGradient | None) -> Tensor:
+        context.facts = matrix, on_gradient, x.detach()
         result = x.new_empty(*x.shape[:-1], matrix.shape[0])
         for rows, part in chunks_of(matrix):
             result[..., rows] = x @ part.T
@@ -47,9 +54,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[object, ...]:
-        matrix, on_gradient = context.facts
+        matrix, on_gradient, x = context.facts
+        context.facts = None  # the node lives as long as the loss does
         if on_gradient:
-            on_gradient(matrix, gradient)
+            on_gradient(matrix, x, gradient)
         return sum(gradient[..., rows] @ part for rows, part in chunks_of(matrix)), None, None
 
 
@@ -69,7 +77,7 @@ class Streaming(TorchFunctionMode):
         skeleton: Skeleton,
         on_input: Watch | None = None,
         on_output: Watch | None = None,
-        on_gradient: Watch | None = None,
+        on_gradient: WatchGradient | None = None,
     ) -> None:
         super().__init__()
         self._skeleton, self._on_input, self._on_output, self._on_gradient = skeleton, on_input, on_output, on_gradient

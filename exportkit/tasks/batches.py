@@ -17,6 +17,13 @@ Tensor = torch.Tensor
 Outputs = Mapping[str, Any]
 
 
+def sampled(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One choice for each row. `torch.multinomial` would draw a number for each logit."""
+    cumulative = logits.detach().softmax(-1).cumsum_(-1)
+    drawn = torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, drawn)[:, 0].clamp(max=logits.shape[1] - 1)
+
+
 @dataclass(frozen=True)
 class Batch:
     """For a decoder alone."""
@@ -43,8 +50,7 @@ class Batch:
     def loss(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """Labels drawn from the model itself make the squared gradient an estimate of the KL's curvature."""
         logits = self.predictions(outputs)
-        labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return torch.nn.functional.cross_entropy(logits, sampled(logits, generator), reduction="sum")
 
 
 @dataclass(frozen=True)

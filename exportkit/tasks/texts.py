@@ -1,17 +1,34 @@
-"""The text that calibration runs on, and other text to measure the result on. Both are model-written."""
+"""The text that calibration runs on, and other text to measure the result on: the user's, or our model-written one."""
 
 from __future__ import annotations
 
 from importlib import resources
+from typing import NamedTuple
 
 import torch
-import transformers
 
 from exportkit.contract.spec import DecoderSpec
+from exportkit.loading.own_text import PIECE, OwnText
+from exportkit.loading.tokenizer import Tokenizer
 
-CALIBRATION_LENGTH, HELD_OUT_LENGTH = 128, 512
-CALIBRATION_TOKENS = 2560  # about as many as its text has
+Tensor = torch.Tensor
+CALIBRATION_LENGTH = PIECE
+CALIBRATION_TOKENS = 2560  # about as many as our text has
+KINDS = ("essay", "fiction", "manual", "code", "chat", "languages")  # of held-out text
+OWN_LABEL, RANDOM_LABEL = "your own held-out text", "random ids (the model has no tokenizer)"
+
+_TOKENS_PER_INPUT = 16  # more add little to the moments of a matrix's inputs
+_WORK, _LIGHT_WORK = 3e12, 2e11  # parameters times tokens: for int4, and for smoothing alone
+_LIGHT_TOKENS = 1024
 _PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
+_HELD_OUT_LENGTHS, _RANDOM_LENGTH = (768, 1536), 512
+_HELD_OUT_LOGITS = 8e7
+
+
+class HeldOut(NamedTuple):
+    label: str
+    ids: Tensor  # [1, length]
+    kinds: tuple[str, ...] = ()  # of its equal parts
 
 
 def read(name: str) -> str:
@@ -25,22 +42,41 @@ def passages(name: str, count: int) -> list[str]:
     return [" ".join(words[number * size :][:size]) for number in range(count)]
 
 
-def label(tokenizer: transformers.PreTrainedTokenizerBase | None) -> str:
-    """Of the held-out text."""
-    return "held-out English prose" if tokenizer is not None else "random ids (the model has no tokenizer)"
+def wanted_tokens(parameters: int, width: int) -> int:
+    """For rounding to 4 bits: as many as still help, and as the model's size leaves time for."""
+    return max(CALIBRATION_TOKENS, min(_TOKENS_PER_INPUT * width, int(_WORK / parameters)))
 
 
-def _ids(name: str, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
+def backward_rows(parameters: int, is_light: bool) -> int:
+    """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few."""
+    tokens = min(_LIGHT_TOKENS, _LIGHT_WORK / parameters) if is_light else _WORK / parameters
+    return max(1, int(tokens / CALIBRATION_LENGTH))
+
+
+def rows_per_batch(parameters: int) -> int:
+    """Of the calibration text, for one backward pass."""
+    return max(1, _PARAMETERS_PER_BATCH // parameters)
+
+
+def held_out_length(vocabulary: int, stepwise: bool = False) -> int:
+    """Shorter where the logits would take much memory, or each token takes a call."""
+    short, long = _HELD_OUT_LENGTHS
+    return short if stepwise or long * vocabulary > _HELD_OUT_LOGITS else long
+
+
+def known(ids: Tensor, spec: DecoderSpec) -> Tensor:
+    """A tokenizer may be larger than the model's table."""
+    return ids[ids < min(spec.token_count, spec.vocab_size)]
+
+
+def _ids(name: str, tokenizer: Tokenizer | None, spec: DecoderSpec) -> Tensor:
     if tokenizer is not None:
-        ids = torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"])
-        return ids[ids < min(spec.token_count, spec.vocab_size)]  # a tokenizer may be larger than the model's table
+        return known(torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"]), spec)
     generator = torch.Generator().manual_seed(len(name))
     return torch.randint(min(spec.token_count, spec.vocab_size), (CALIBRATION_TOKENS,), generator=generator)
 
 
-def _rows(
-    ids: torch.Tensor, length: int, tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec
-) -> torch.Tensor:
+def as_rows(ids: Tensor, length: int, tokenizer: Tokenizer | None, spec: DecoderSpec) -> Tensor:
     """Whole rows, each starting with the token that the tokenizer starts a text with, if there is one."""
     length = min(length, spec.limit or length, len(ids))
     rows = ids[: len(ids) // length * length].view(-1, length).clone()
@@ -50,23 +86,36 @@ def _rows(
     return rows
 
 
-def calibration(tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec) -> torch.Tensor:
-    return _rows(_ids("calibration", tokenizer, spec), CALIBRATION_LENGTH, tokenizer, spec)
+def calibration(tokenizer: Tokenizer | None, spec: DecoderSpec, own: OwnText | None, most: int) -> Tensor:
+    """Rows of the user's text, up to `most` tokens. Ours makes up for a short one."""
+    ids = _ids("calibration", tokenizer, spec)
+    if own:
+        first = known(own.calibration, spec)[:most]
+        ids = torch.cat([first, ids[: max(CALIBRATION_TOKENS - len(first), 0)]])
+    return as_rows(ids, CALIBRATION_LENGTH, tokenizer, spec)
 
 
-def rows_per_batch(parameters: int) -> int:
-    """Of the calibration text, for one backward pass."""
-    return max(1, _PARAMETERS_PER_BATCH // parameters)
+def _longest(spec: DecoderSpec, most: int, stepwise: bool) -> int:
+    lengths = range(1, min(most, spec.limit or most) + 1)
+    if stepwise:
+        return max(next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths)), 1)
+    return next((total for total in reversed(lengths) if not spec.refusal(1, total, total)), 1)
 
 
 def held_out(
-    tokenizer: transformers.PreTrainedTokenizerBase | None, spec: DecoderSpec, stepwise: bool
-) -> tuple[str, torch.Tensor]:
-    """What the text is, and as much of one row as the graph takes: in one call, or `stepwise` a token at a time."""
-    row = _rows(_ids("held_out", tokenizer, spec), HELD_OUT_LENGTH, tokenizer, spec)[:1]
-    lengths = range(1, row.shape[1] + 1)
-    if stepwise:
-        length = next((total - 1 for total in lengths if spec.refusal(1, 1, total)), len(lengths))
+    tokenizer: Tokenizer | None, spec: DecoderSpec, stepwise: bool, own: OwnText | None = None, most: int | None = None
+) -> HeldOut:
+    """One row, as long as the graph takes: in one call, or `stepwise` a token at a time."""
+    length = _RANDOM_LENGTH if tokenizer is None else held_out_length(spec.vocab_size, stepwise)
+    length = _longest(spec, min(length, most or length), stepwise)
+    kinds: tuple[str, ...] = ()
+    if own:
+        label, ids = OWN_LABEL, known(own.held_out, spec)
+    elif tokenizer is None:
+        label, ids = RANDOM_LABEL, _ids("held_out", None, spec)
     else:
-        length = next((total for total in reversed(lengths) if not spec.refusal(1, total, total)), 0)
-    return label(tokenizer), row[:, : max(length, 1)]
+        parts = [_ids(f"held_out/{kind}", tokenizer, spec) for kind in KINDS]
+        size = min(-(-length // len(KINDS)), *map(len, parts))
+        label, ids, kinds = "held-out text", torch.cat([part[:size] for part in parts]), KINDS
+    row = as_rows(ids, _longest(spec, min(length, len(ids)), stepwise), tokenizer, spec)[:1]
+    return HeldOut(label, row, kinds if row.shape[1] >= len(kinds) else ())

@@ -79,15 +79,28 @@ def _batch(source: WholeSource, spec: DecoderSpec, passages: list[str], words: i
     return WholeBatch(inputs, is_text)
 
 
+def _passages(source: WholeSource, ids: Tensor, count: int, words: int) -> list[str]:
+    """Of the user's text. They are cut by tokens, since not every language has spaces."""
+    tokenizer = source.tokenizer.loaded
+    assert tokenizer is not None
+    return [str(tokenizer.decode(part[:words], skip_special_tokens=True)) for part in ids.tensor_split(count)]
+
+
 def calibration(source: WholeSource, spec: DecoderSpec) -> WholeBatch:
     count, words = (_TEXT_ROWS, _SOURCE_WORDS) if source.modality == "text" else (len(_PICTURES), _CALIBRATION_WORDS)
-    return _batch(source, spec, texts.passages("calibration", count), words, 0)
+    own = source.own_text
+    passages = _passages(source, own.calibration, count, words) if own else texts.passages("calibration", count)
+    return _batch(source, spec, passages, words, 0)
 
 
 def held_out(source: WholeSource, spec: DecoderSpec) -> tuple[str, WholeBatch]:
     """What the inputs are, and the inputs."""
-    text = texts.label(source.tokenizer.loaded)
+    if source.own_text:
+        text, passages = texts.OWN_LABEL, _passages(source, source.own_text.held_out, len(_PICTURES), _HELD_OUT_WORDS)
+    else:
+        text = texts.RANDOM_LABEL if source.tokenizer.loaded is None else "held-out English prose"
+        passages = texts.passages("held_out/essay", len(_PICTURES))
     label = (
         f"{text} after synthetic {kind}" if (kind := _KINDS.get(source.modality)) else f"{text} as source and answer"
     )
-    return label, _batch(source, spec, texts.passages("held_out", len(_PICTURES)), _HELD_OUT_WORDS, _HELD_OUT_SEED)
+    return label, _batch(source, spec, passages, _HELD_OUT_WORDS, _HELD_OUT_SEED)

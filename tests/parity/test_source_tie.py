@@ -13,7 +13,7 @@ from exportkit.loading.fingerprints import changed_weights, fingerprints
 from exportkit.loading.weights import Matrix, Skeleton
 from exportkit.parity import checker
 from exportkit.pipeline import blame
-from exportkit.precision import blocks, calibrate, nbits
+from exportkit.precision import blocks, calibrate, gptq, nbits
 from models.tiny import tiny_model
 
 KINDS = {"int8": {"quantize": "int8"}, "int4": {"quantize": "int4"}, "fp16": {"dtype": "fp16"}}
@@ -131,8 +131,14 @@ FAULTS = {
     "fault", [pytest.param(name, marks=[pytest.mark.slow] * bool(index)) for index, name in enumerate(FAULTS)]
 )
 def test_a_faulty_quantizer_is_not_its_own_reference(fault, kind, out, monkeypatch):
-    module, name = (nbits, "to_8_bits") if kind == "int8" else (calibrate, "to_4_bits")
-    monkeypatch.setattr(module, name, lambda *arguments: FAULTS[fault](getattr(blocks, name)(*arguments)))
+    def to_4_bits(*arguments):
+        made, errors = gptq.to_4_bits(*arguments)
+        return FAULTS[fault](made), errors
+
+    if kind == "int8":
+        monkeypatch.setattr(nbits, "to_8_bits", lambda *arguments: FAULTS[fault](blocks.to_8_bits(*arguments)))
+    else:
+        monkeypatch.setattr(calibrate, "to_4_bits", to_4_bits)
     exportkit.export(model := small_model(), out, quantize=kind, check=False)
     (failure,) = exportkit.check(out, model, **QUICK).failures
     assert "are no rounding of this model's weights" in failure.reason

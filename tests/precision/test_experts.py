@@ -13,9 +13,10 @@ import exportkit
 from exportkit.contract.manifest import Manifest
 from exportkit.loading.source import open_source
 from exportkit.loading.weights import Skeleton, Storage, Weight
-from exportkit.precision import blocks
+from exportkit.precision import blocks, gptq
 from exportkit.precision.calibrate import Calibration
 from exportkit.precision.half import measure_ranges
+from exportkit.precision.sensitivity import measure_sensitivity
 from exportkit.precision.stacks import Expert, experts_of
 from exportkit.precision.streaming import Streaming
 from exportkit.tasks.batches import Batch
@@ -147,7 +148,8 @@ def test_measuring_reads_one_expert_at_a_time_and_keeps_none(model_type, tmp_pat
     monkeypatch.setattr(Skeleton, "true_values", watched_values)
     assert set(places) <= set(measure_ranges(skeleton, batch).products)
     with torch.autograd.graph.saved_tensors_hooks(watched_saving, lambda tensor: tensor):
-        (calibration := Calibration(skeleton, tmp_path)).run(batch, experts, set())
+        sensitivities = measure_sensitivity(skeleton, batch, experts, 2)
+        (calibration := Calibration(skeleton, tmp_path, sensitivities)).run(batch, experts, set())
     assert set(calibration.costs) == experts
     assert max(shares) == 1
 
@@ -165,13 +167,14 @@ def test_an_expert_with_few_tokens_or_none_beats_plain_rounding(tmp_path):
     experts = experts_of(skeleton.weights["model.layers.0.mlp.experts.gate_up_proj"], 16)
     batch = Batch.of(torch.arange(256).view(4, 64))
     Streaming(skeleton, on_input=lambda matrix, x: counts.update({matrix.weight: len(x)})).run(batch)
-    (calibration := Calibration(skeleton, tmp_path)).run(batch, set(experts), set(experts))
+    sensitivities = measure_sensitivity(skeleton, batch, set(experts), 4)
+    (calibration := Calibration(skeleton, tmp_path, sensitivities)).run(batch, set(experts), set(experts))
     rare = [each for each in experts if counts.get(each, 0) < 12]
     assert {each in counts for each in rare} == {True, False}
     inputs, width = layer.post_attention_layernorm(table[256:]).detach(), table.shape[1]
     for expert in rare:
         weights = expert.read()
-        plain = blocks.to_4_bits(weights, [blocks.compensation(torch.eye(width))])
+        plain, _ = gptq.to_4_bits(weights, [gptq.compensation(torch.eye(width))])
         ours, theirs = (
             (inputs @ (blocks.restored(each, width) - weights).T).square().mean()
             for each in (*calibration.four_bit_blocks(expert), plain)

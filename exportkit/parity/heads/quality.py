@@ -17,6 +17,7 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.report import Quality
 from exportkit.contract.signature import LAST_HIDDEN_STATE, LOGITS, SENTENCE_EMBEDDING
 from exportkit.contract.spec import EncoderSpec
+from exportkit.loading.own_text import OwnText
 from exportkit.loading.tokenizer import Tokenizer
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.heads.turns import eager_answer
@@ -74,9 +75,10 @@ def measure_head(
     manifest: Manifest,
     settings: SessionSettings,
     tokenizer: Tokenizer | None,
+    own: OwnText | None,
 ) -> Quality:
     """On the held-out text, with the graph as it ships."""
-    spec, (text, ids) = manifest.spec.encoder, held_out(tokenizer, manifest.spec, stepwise=False)
+    spec, (text, ids, _) = manifest.spec.encoder, held_out(tokenizer, manifest.spec, False, own)
     assert spec is not None
     eager = open_eager()
     expected = expect_head(partial(eager_answer, eager), spec, text, passages(ids))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -27,12 +27,17 @@ _MIDDLE = 128  # the zero point of 8 bits, where none is stored
 _PER_AXIS = 13  # the opset from which DequantizeLinear takes several scales
 
 
+def _widened(name: str) -> onnx.NodeProto:
+    return helper.make_node("Cast", [name], [f"{name} in fp32"], to=onnx.TensorProto.FLOAT)
+
+
 class _Splitter:
     """For one product. Its new initializers go into its own graph."""
 
     def __init__(self, node: onnx.NodeProto, graph: onnx.GraphProto, stored: Sequence[onnx.TensorProto]) -> None:
         self._node, self._graph, self._stored = node, graph, stored
         self._height, self._width, self._block = (setting(node, name) for name in ("N", "K", "block_size"))
+        self._widens = stored[1].name != node.input[2]  # its scales are cast first
 
     def _rows(self, tensor: onnx.TensorProto, rows: range, shape: Sequence[int] | None = None) -> str:
         """These rows of the codes, the scales or the zeros, as a tensor that lies at their place in the file."""
@@ -56,6 +61,9 @@ class _Splitter:
         part.CopyFrom(self._node)
         part.name = part.output[0] = result
         part.input[1:] = [self._rows(tensor, rows) for tensor in self._stored]
+        if self._widens:
+            yield (cast := _widened(part.input[2]))
+            part.input[2] = cast.output[0]
         next(attribute for attribute in part.attribute if attribute.name == "N").i = len(rows)
         yield part
 
@@ -63,6 +71,9 @@ class _Splitter:
         count = len(rows) * self._width // self._block
         codes, scales, *zeros = self._stored
         inputs = [self._rows(codes, rows, [count, self._block]), self._rows(scales, rows, [count])]
+        if self._widens:
+            yield (cast := _widened(inputs[1]))
+            inputs[1] = cast.output[0]
         if zeros:
             inputs.append(self._rows(zeros[0], rows, [count]))
         else:
@@ -83,7 +94,7 @@ class _Splitter:
             opset >= _PER_AXIS
             and setting(self._node, "bits") == 8
             and self._width % self._block == 0
-            and scales.data_type == scales.FLOAT
+            and (self._widens or scales.data_type == scales.FLOAT)
             and all(each.data_type == codes.UINT8 for each in zeros)
         )
         starts = range(_FIRST_ROWS if is_plain else 0, self._height, max(1, at_once // self._width))
@@ -99,16 +110,31 @@ def _size(node: onnx.NodeProto) -> int:
     return setting(node, "N") * setting(node, "K") if node.op_type == PRODUCT else 0
 
 
+def _folded_into(graph: onnx.GraphProto, stored: Mapping[str, onnx.TensorProto]) -> dict[str, onnx.TensorProto]:
+    """The results that onnxruntime would fold, each with its tensor: reshaped codes, and scales that are widened."""
+    return {
+        node.output[0]: stored[node.input[0]]
+        for node in graph.node
+        if node.op_type == "Reshape" or (node.op_type == "Cast" and setting(node, "to") == onnx.TensorProto.FLOAT)
+        if node.input[0] in stored
+    }
+
+
 def split_products(model: onnx.ModelProto) -> None:
     graphs = list(graphs_in(model.graph))
     outermost = {tensor.name: tensor for tensor in model.graph.initializer}
+    folded = _folded_into(model.graph, outermost)
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
     at_once = max(_AT_ONCE, sum(_size(node) for graph in graphs for node in graph.node) // _MOST_PARTS)
     for graph in reversed(graphs):  # a node is copied with its subgraphs, so those come first
         own, nodes = {tensor.name: tensor for tensor in graph.initializer}, list[onnx.NodeProto]()
         for node in graph.node:
             is_large = _size(node) >= _LEAST_ELEMENTS
-            tensors = [own.get(name) or outermost.get(name) for name in node.input[1:]] if is_large else []
+            tensors = (
+                [own.get(name) or outermost.get(name) or folded.get(name) for name in node.input[1:]]
+                if is_large
+                else []
+            )
             stored = [tensor for tensor in tensors if tensor and is_mappable(tensor)]
             nodes += (
                 _Splitter(node, graph, stored).nodes(opset, at_once)
@@ -118,3 +144,8 @@ def split_products(model: onnx.ModelProto) -> None:
         if len(nodes) > (count := len(graph.node)):
             graph.node.extend(nodes)
             del graph.node[:count]
+    used = {name for graph in graphs_in(model.graph) for node in graph.node for name in node.input}
+    unused = folded.keys() - used - {output.name for output in model.graph.output}
+    for place in reversed(range(len(model.graph.node))):
+        if model.graph.node[place].output[0] in unused:  # onnxruntime would run it all the same
+            del model.graph.node[place]

@@ -19,7 +19,14 @@ from exportkit.runtime.session import SessionSettings
 from exportkit.system.resources import STRETCH
 
 # These would compute a copy of each weight that is cast or transposed, and keep them all.
-_COPYING = ["ConstantFolding", "ConstantSharing", "FuseFp16InitializerToFp32NodeTransformer"]
+_FOLDING = "ConstantFolding"
+_COPYING = [_FOLDING, "ConstantSharing", "FuseFp16InitializerToFp32NodeTransformer"]
+
+
+def _multiplies_in_half(graph: onnx.GraphProto) -> bool:
+    """An fp16 tensor that is only widened, or looked up, does not count."""
+    halves = {tensor.name for tensor in graph.initializer if tensor.data_type == tensor.FLOAT16}
+    return any(halves.intersection(node.input) for node in graph.node if node.op_type not in ("Cast", "Gather"))
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class MappedSettings(SessionSettings):
         options = replace(self, repack=repack).options(folder)
         options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # each keeps the largest step's memory
         # The usual order casts all fp16 weights before it uses the first. The other does that to split products.
-        if any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer):
+        if _multiplies_in_half(model.graph):
             options.execution_order = ExecutionOrder.PRIORITY_BASED
         lent = weights.lend(model, options)
         session = InferenceSession(
@@ -38,7 +45,8 @@ class MappedSettings(SessionSettings):
             options,
             list(self.providers),
             enable_fallback=False,
-            disabled_optimizers=_COPYING,
+            # a kernel packs only constants, and a product's scales may be a cast
+            disabled_optimizers=[name for name in _COPYING if not (repack and name == _FOLDING)],
         )
         session.lent_weights = lent
         return session

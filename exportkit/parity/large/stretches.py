@@ -7,6 +7,7 @@ opened, run and closed again. It has the graph's own nodes, and is fed what the 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -58,19 +59,22 @@ class _Stretch:
 
 def _stretches(graph: onnx.GraphProto, most: int) -> list[_Stretch]:
     runs, size = [list[onnx.NodeProto]()], 0
-    for node in (node for node in graph.node if node.input):
+    # Such as an empty sequence, which can't be fed, or a weight's cast, which must be folded beside its product.
+    stored = {tensor.name for tensor in graph.initializer}
+    is_constant = [stored.issuperset(node.input) and not any(subgraphs(node)) for node in graph.node]
+    constants = list(itertools.compress(graph.node, is_constant))
+    for node in (node for node, skipped in zip(graph.node, is_constant, strict=True) if not skipped):
         own = packed_bytes([node])
         if own and size and size + own > most:
             runs.append([])
             size = 0
         runs[-1].append(node)
         size += own
-    constants = [node for node in graph.node if not node.input]  # such as an empty sequence, which can't be fed
     needed, stretches = {output.name for output in graph.output}, []
     for nodes in reversed(runs):
         read, outputs = _read_by(nodes), [name for node in nodes for name in node.output if name in needed]
-        own_constants = [node for node in constants if node.output[0] in read]
-        stretches.append(_Stretch([*own_constants, *nodes], read, outputs, needed))
+        own_constants = [node for node in constants if read.intersection(node.output)]
+        stretches.append(_Stretch([*own_constants, *nodes], read | _read_by(own_constants), outputs, needed))
         needed = needed | read
     return stretches[::-1]
 

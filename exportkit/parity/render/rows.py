@@ -53,6 +53,8 @@ def remarks(report: Report) -> list[str]:
         lines.append(
             f"Quality on {quality.tokens} tokens of {quality.text}: KL {quality.kl:.4f}, top-1 {quality.top1:.1%}."
         )
+        if quality.kinds:
+            lines.append(f"KL by kind: {', '.join(f'{kind} {kl:.4f}' for kind, kl in quality.kinds.items())}.")
     return [plain(line) for line in lines + report.notes]
 
 

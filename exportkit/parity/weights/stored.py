@@ -29,6 +29,7 @@ _OTHER_QUANTIZATION = (
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "MatMulInteger", "QLinear", "QGemm", "QAttention"),
     *("QOrdered", "QMoE", "MatMulBnb4", "MatMulFpQ4", "MatMulNBits", "GatherBlockQuantized"),
 )
+_RMS_NORMS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # with their weight's place
 _FP4 = (0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0)  # in twelfths. The highest bit is the sign
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
@@ -61,6 +62,7 @@ class Codes:
     levels: Tensor | None = None
     order: Tensor | None = None  # the matrix's column for each place in a row of codes
     is_exact: bool = False  # no code counts as nearest unless each value of its row is the weight's own
+    factors: Tensor | None = None  # that each input is multiplied by first, and so each column in effect
 
     def _blocks(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Codes and values [rows, blocks, block], and scales [rows, blocks, 1]."""
@@ -72,7 +74,8 @@ class Codes:
 
     def values(self, rows: slice, width: int) -> Tensor:
         values = self._blocks(rows)[1].flatten(1)
-        return values[:, :width] if self.order is None else values.index_select(1, self.order.argsort()[:width])
+        values = values[:, :width] if self.order is None else values.index_select(1, self.order.argsort()[:width])
+        return values if self.factors is None else values * self.factors[:width]
 
     def fit(self, start: int, weights: Tensor) -> Fit:
         """Of the rows from `start` on."""
@@ -81,6 +84,7 @@ class Codes:
 
     def _fit(self, rows: slice, weights: Tensor) -> Fit:
         codes, values, scales = self._blocks(rows)
+        weights = weights if self.factors is None else weights / self.factors
         weights = weights if self.order is None else weights.index_select(1, self.order)
         errors = _in_blocks(weights - values.flatten(1)[:, : weights.shape[1]], *codes.shape[1:])
         kind, steps = torch.finfo(self.scales.dtype), scales.abs()
@@ -140,6 +144,7 @@ class StoredMatrix:
     levels: tuple[float, ...] | None = None  # with them, a byte has its first code in the high bits
     order: ir.TensorProtocol | None = None
     is_exact: bool = False  # it is said to be carried over from the checkpoint
+    factors: ir.TensorProtocol | None = None
 
     def takes_width(self, width: int) -> bool:
         return width == self.width if self.width else math.ceil(width / self.block) * self.rows == self.scales.size
@@ -158,7 +163,8 @@ class StoredMatrix:
         if self.levels:
             codes, levels = codes << 4 | codes >> 4, torch.tensor(self.levels, dtype=torch.float32)
         order = None if self.order is None else _loaded(self.order, 1)[0]
-        return Codes(codes, packed_bits, self.bits, self.block, scales, zeros, levels, order, self.is_exact)
+        factors = None if self.factors is None else _loaded(self.factors, 1)[0].float()
+        return Codes(codes, packed_bits, self.bits, self.block, scales, zeros, levels, order, self.is_exact, factors)
 
 
 @dataclass
@@ -168,9 +174,14 @@ class Contents:
 
 
 def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """Looks through a reshape: a lookup may read the blocks of the product that it is tied to."""
-    if value is not None and (node := value.producer()) is not None and node.op_type == "Reshape":
-        return _constant(node.inputs[0])
+    """Looks through a reshape: a lookup may read the blocks of the product that it is tied to.
+
+    And through a cast to fp32, which changes no value of the fp16 scales that it widens.
+    """
+    if value is not None and (node := value.producer()) is not None:
+        widens = node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT
+        if widens or node.op_type == "Reshape":
+            return _constant(node.inputs[0])
     return None if value is None else ir.convenience.get_const_tensor(value)
 
 
@@ -182,6 +193,20 @@ def _own_order(node: ir.Node) -> ir.TensorProtocol | None:
         return None
     places = _loaded(order, 1)[0].sort().values.long()
     return order if torch.equal(places, torch.arange(node.attributes.get_int("K", 0))) else None
+
+
+def _own_factors(node: ir.Node) -> ir.TensorProtocol | None:
+    """We smooth a product's inputs by a Mul with `<name>.factors`, of themselves or of the weight of their norm.
+
+    Any other Mul is a part of the model.
+    """
+    product = node.inputs[0].producer() if node.inputs[0] else None
+    if product and product.op_type in _RMS_NORMS and node.inputs[0] is product.outputs[0]:
+        weight = (*product.inputs, None, None)[_RMS_NORMS[product.op_type]]
+        product = weight.producer() if weight else None
+    operands = map(_constant, product.inputs) if product and product.op_type == "Mul" else ()
+    factors = next((each for each in operands if each is not None and str(each.name).endswith(".factors")), None)
+    return factors if factors is not None and factors.size == node.attributes.get_int("K", 0) else None
 
 
 def _own_levels(node: ir.Node) -> StoredMatrix | None:
@@ -217,8 +242,8 @@ def _kernel_matrix(node: ir.Node) -> StoredMatrix | None:
         return None
     rows = codes.shape.numpy()[0] if is_table else setting("N", 0)
     use: Use = "lookup" if is_table else "product"
-    order = None if is_table else _own_order(node)
-    return StoredMatrix(str(codes.name), use, rows, setting("K"), bits, block, codes, scales, zeros, order=order)
+    matrix = StoredMatrix(str(codes.name), use, rows, setting("K"), bits, block, codes, scales, zeros)
+    return matrix if is_table else replace(matrix, order=_own_order(node), factors=_own_factors(node))
 
 
 def _own_table(node: ir.Node) -> StoredMatrix | None:
@@ -226,12 +251,15 @@ def _own_table(node: ir.Node) -> StoredMatrix | None:
     data = node.inputs[0]
     if data is None or data.graph is None or not data.is_initializer() or not str(data.name).endswith(".codes"):
         return None
-    codes = _constant(data)
-    scales = _constant(data.graph.initializers.get(str(data.name).removesuffix("codes") + "scales"))
+    codes, name = _constant(data), str(data.name).removesuffix(".codes")
+    scales, factors = (_constant(data.graph.initializers.get(f"{name}.{each}")) for each in ("scales", "factors"))
     if codes is None or scales is None or codes.dtype != ir.DataType.UINT8 or len(codes.shape) < 3:
         return None
     *rows, _, block = codes.shape.numpy()
-    return StoredMatrix(str(data.name), "lookup", math.prod(rows), None, 8, block, codes, scales, None)
+    width = None if factors is None else factors.size
+    return StoredMatrix(
+        str(data.name), "lookup", math.prod(rows), width, 8, block, codes, scales, None, factors=factors
+    )
 
 
 def _graph(file: Path) -> ir.Graph:
