@@ -19,7 +19,7 @@ OWN_LABEL, RANDOM_LABEL = "your own held-out text", "random ids (the model has n
 
 _TOKENS_PER_INPUT = 16  # more add little to the moments of a matrix's inputs
 _WORK, _LIGHT_WORK = 3e12, 2e11  # parameters times tokens: for int4, and for smoothing alone
-_LIGHT_TOKENS = 1024
+_LIGHT_TOKENS, _LIGHT_PARAMETERS = 1024, 1e10
 _PARAMETERS_PER_BATCH = 2**29  # times the rows of a backward pass
 _HELD_OUT_LENGTHS, _RANDOM_LENGTH = (768, 1536), 512
 _HELD_OUT_LOGITS = 8e7
@@ -48,7 +48,9 @@ def wanted_tokens(parameters: int, width: int) -> int:
 
 
 def backward_rows(parameters: int, is_light: bool) -> int:
-    """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few."""
+    """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few, and is not worth much memory."""
+    if is_light and parameters > _LIGHT_PARAMETERS:
+        return 0
     tokens = min(_LIGHT_TOKENS, _LIGHT_WORK / parameters) if is_light else _WORK / parameters
     return max(1, int(tokens / CALIBRATION_LENGTH))
 
