@@ -19,7 +19,11 @@ def _made(path, command):
     """`command` gives the arguments that write a file."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial, environment = path.with_stem("partial"), os.environ | {"PYTHONPATH": str(_BINDING)}
+        folders = [_BINDING, CACHE / "transformers-4.57.6"]  # the converter reads settings by their names there
+        partial, environment = (
+            path.with_stem("partial"),
+            os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
+        )
         done = subprocess.run(command(partial), env=environment, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"Making {path} failed:\n{done.stderr[-3000:]}")

@@ -157,7 +157,7 @@ class Calibration:
         plans = find_plans() if weight in self._four_bits else []
         costs = self.costs[weight] = dict.fromkeys((Storage.INT4, Storage.INT8) if plans else (Storage.INT8,), 0.0)
         progress.advance(weight.size)
-        for rows, values in chunks_of(matrix):
+        for rows, values in chunks_of(matrix, short=False):  # each run takes a call for each column
             values = self.smoothed(weight, values)
             costs[Storage.INT8] += float(by_output[rows] @ _errors_of_8_bits(values, by_input))
             if plans:

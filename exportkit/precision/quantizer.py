@@ -72,7 +72,9 @@ class Quantizer:
         if self._is_calibrated:
             return measure_sensitivity(skeleton, inputs(), weights, rows)
         plain = {weight for weight in weights if not isinstance(weight, Expert)}
-        if options.has_parts or not (rows and self._products and plain):  # a pass back through an encoder takes gigabytes
+        if options.has_parts or not (
+            rows and self._products and plain
+        ):  # a pass back through an encoder takes gigabytes
             return {}
         try:
             return measure_sensitivity(skeleton, inputs(), plain, rows)

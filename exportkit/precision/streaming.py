@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from exportkit.compat.torch import Args, Function, Kwargs, tree_map_only
 from exportkit.loading.custom import libraries_for
+from exportkit.loading.stored import row_chunks
 from exportkit.loading.tables import forgetting, own_modules
 from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
@@ -23,15 +24,19 @@ from exportkit.tasks.batches import Batch, Outputs
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
 _STACKED_PRODUCTS = ("bmm", "matmul", "__matmul__")
+_SHORT = 2**21  # elements. The allocator reuses a run of this size, and would map a larger one anew
 _BETWEEN_RELEASES = 2**25  # elements
 
 _unreleased = 0
 
 
-def chunks_of(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+def chunks_of(matrix: Matrix, *, short: bool = True) -> Iterator[tuple[slice, Tensor]]:
     """Its runs of rows. Their memory goes back to the system once much has been read, since new pages are slow."""
     global _unreleased
-    yield from matrix.chunks()
+    if short and not matrix.transposed:
+        yield from ((rows, matrix.read(rows)) for rows in row_chunks(matrix.shape, _SHORT))
+    else:
+        yield from matrix.chunks()
     if (_unreleased := _unreleased + matrix.weight.size) >= _BETWEEN_RELEASES:
         _unreleased = 0
         release_freed_memory()

@@ -48,10 +48,12 @@ def wanted_tokens(parameters: int, width: int) -> int:
 
 
 def backward_rows(parameters: int, is_light: bool) -> int:
-    """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few, and is not worth much memory."""
+    """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few, or goes without."""
     if is_light and parameters > _LIGHT_PARAMETERS:
         return 0
     tokens = min(_LIGHT_TOKENS, _LIGHT_WORK / parameters) if is_light else _WORK / parameters
+    if not is_light and tokens < CALIBRATION_TOKENS:  # a part of the text gives only sums, for which less is enough
+        tokens /= 2
     return max(1, int(tokens / CALIBRATION_LENGTH))
 
 
