@@ -8,21 +8,8 @@ import onnxruntime
 import pytest
 from helpers import assert_all_passed, needs_v5, operators, slow_if, tokens
 from quantized_checkpoints import Awq, Gptq, save_quantized
-from test_passes import (
-    HEADS,
-    LOWEST,
-    NOT_CAUSAL,
-    SIZE,
-    SIZES,
-    WINDOW,
-    ahead_when_far,
-    attention,
-    causal,
-    counts,
-    reasons,
-    rewritten,
-    windowed,
-)
+from sketches import HEADS, LOWEST, SIZE, SIZES, WINDOW, counts, reasons, rewritten
+from test_attention_passes import NOT_CAUSAL, ahead_when_far, attention, causal, windowed
 
 import exportkit
 from exportkit.contract.manifest import Manifest
