@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import onnx
+import onnxruntime
 import peft
 import psutil
 import pytest
@@ -97,6 +98,18 @@ def test_a_whole_model_streams_and_its_scenarios_share_the_examples(tiny, kind, 
     assert exportkit.export(folder, out, task=task).report.passed
     part = WholeSource(open_source(folder, task=task)).lazy()
     assert eager_copy(part)._split.examples is part._split.examples
+
+
+def test_stretches_return_an_output_that_only_constants_make():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y, float[1] z) <float[1] w = {2}> '
+        "{ z = Neg(w) y = Add(x, z) }"
+    )
+
+    def opened(graph):
+        return onnxruntime.InferenceSession(graph.SerializeToString())
+
+    assert StretchedSession(model, opened(model), opened, 1).run(None, {"x": np.ones(1, np.float32)}) == [-1, -2]
 
 
 def test_stretches_round_activations_as_the_whole_graph_does(checkpoint, out, monkeypatch):

@@ -60,8 +60,11 @@ class _Stretch:
 def _stretches(graph: onnx.GraphProto, most: int) -> list[_Stretch]:
     runs, size = [list[onnx.NodeProto]()], 0
     # Such as an empty sequence, which can't be fed, or a weight's cast, which must be folded beside its product.
-    stored = {tensor.name for tensor in graph.initializer}
-    is_constant = [stored.issuperset(node.input) and not any(subgraphs(node)) for node in graph.node]
+    stored, needed = {tensor.name for tensor in graph.initializer}, {output.name for output in graph.output}
+    is_constant = [
+        stored.issuperset(node.input) and needed.isdisjoint(node.output) and not any(subgraphs(node))
+        for node in graph.node
+    ]
     constants = list(itertools.compress(graph.node, is_constant))
     for node in (node for node, skipped in zip(graph.node, is_constant, strict=True) if not skipped):
         own = packed_bytes([node])
@@ -70,7 +73,7 @@ def _stretches(graph: onnx.GraphProto, most: int) -> list[_Stretch]:
             size = 0
         runs[-1].append(node)
         size += own
-    needed, stretches = {output.name for output in graph.output}, []
+    stretches = []
     for nodes in reversed(runs):
         read, outputs = _read_by(nodes), [name for node in nodes for name in node.output if name in needed]
         own_constants = [node for node in constants if read.intersection(node.output)]
