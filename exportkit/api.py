@@ -33,7 +33,7 @@ from exportkit.contract.options import (
 from exportkit.contract.report import Report
 from exportkit.contract.signature import DECODER
 from exportkit.errors import InputError
-from exportkit.parity.prompts import as_prompts, read_prompts
+from exportkit.parity.prompts import as_prompts, calibration_prompts, read_prompts
 from exportkit.pipeline.replay import add_replays
 from exportkit.targets import DEFAULT, TargetName
 from exportkit.writing.publish import publishing
@@ -107,8 +107,6 @@ def _choose_files(
 
 
 def _calibration_texts(given: PathLike | Sequence[Prompt], graphs: list[GraphOptions]) -> tuple[Prompt, ...]:
-    from exportkit.parity.prompts import calibration_prompts
-
     if not any(each.rounds_weights for each in graphs):
         raise InputError("--calibration is for rounding the weights. Add --quantize or --dtype fp16, or drop it.")
     return calibration_prompts(as_path(given) if isinstance(given, str | os.PathLike) else given)

@@ -10,7 +10,7 @@ import jinja2
 import torch
 
 from exportkit.cli.media import read_picture, read_sound
-from exportkit.cli.quick import MAX_NEW_TOKENS
+from exportkit.cli.shell import MAX_NEW_TOKENS
 from exportkit.cli.streaming import print_answer
 from exportkit.contract.options import as_path
 from exportkit.contract.spec import EncoderSpec

@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 import typer
 from typer import Argument, Option
 
-from exportkit.cli.shell import command, shorten_spinning
+from exportkit.cli.shell import MAX_NEW_TOKENS, command, shorten_spinning
 from exportkit.contract.options import (
     HEAD_TASKS,
     TEXT_GENERATION,
@@ -230,7 +230,7 @@ def generate(
 ) -> None:
     """Stream text from an export."""
     with command(verbose):
-        from exportkit.cli.quick import MAX_NEW_TOKENS, Request, stream_quickly
+        from exportkit.cli.quick import Request, stream_quickly
         from exportkit.contract.manifest import Manifest
 
         manifest = Manifest.read(path := as_path(folder))

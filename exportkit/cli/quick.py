@@ -12,8 +12,6 @@ from exportkit.errors import InputError
 from exportkit.system.background import in_background
 from exportkit.system.files import read_json
 
-MAX_NEW_TOKENS = 128
-
 
 @dataclass(frozen=True)
 class Request:

@@ -21,6 +21,7 @@ from exportkit.errors import ExportkitError, brief
 from exportkit.progress import log
 
 INTERRUPTED = 130
+MAX_NEW_TOKENS = 128
 _GLANCE = 0.1  # seconds
 _HALF_A_CORE = 50  # percent
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import transformers
 
-from exportkit.cli.quick import MAX_NEW_TOKENS
+from exportkit.cli.shell import MAX_NEW_TOKENS
 from exportkit.contract.options import as_path
 from exportkit.errors import InputError, brief
 from exportkit.loading.tokenizer import Tokenizer, load_tokenizer

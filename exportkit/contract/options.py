@@ -165,6 +165,11 @@ class GraphOptions:
         return self.dtype != "fp32" or self.quantize is not None
 
     @property
+    def weighs_matrices(self) -> bool:
+        """Whether it takes the cost of rounding each matrix to choose that one's bits."""
+        return self.quantize == "int4" or self.max_kl is not None
+
+    @property
     def arguments(self) -> dict[str, object]:
         """What `export` has to be given for these options."""
         implied = asdict(GraphOptions(dtype=self.runs_on.default_dtype))

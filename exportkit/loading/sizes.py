@@ -30,6 +30,7 @@ class Sizes:
     vocabulary: int
     cache: int  # for each token
     window: int  # tokens, or 0 if no layer slides
+    width: int
     attention: int  # the width of all heads
     coded: int  # parameters that the checkpoint holds as codes which a kernel may take
     coded_bytes: float
@@ -68,6 +69,7 @@ def sizes_of(model: transformers.PreTrainedModel, stored: Iterable[object] = ())
         vocabulary=vocabulary,
         cache=layers * (latent or 2 * _setting(config, "num_key_value_heads", heads) * head_size),
         window=window if window < _setting(config, "max_position_embeddings", window + 1) else 0,
+        width=width,
         attention=heads * head_size,
         coded=sum(count for count, _ in coded),
         coded_bytes=sum(count * (max(each.bits, 4) / 8 + _SCALE_AND_ZERO / each.block) for count, each in coded),

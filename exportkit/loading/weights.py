@@ -20,8 +20,10 @@ import torch
 
 from exportkit.loading.stored import StoredTensor, row_chunks, runs_of
 from exportkit.loading.zeros import Placeholders
+from exportkit.system.resources import release_after
 
 Tensor = torch.Tensor
+_SHORT = 2**21  # elements. The allocator reuses a run of this size, and would map a larger one anew
 
 
 class WeightSource(Protocol):
@@ -94,12 +96,14 @@ class Matrix:
     def read(self, rows: slice) -> Tensor:
         return self.weight.read(slice(None), rows).T if self.transposed else self.weight.read(rows)
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        for rows in row_chunks(self.shape):
+    def chunks(self, *, long: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        """Its runs of rows. A transpose's are long, since each takes a pass over the whole."""
+        for rows in row_chunks(self.shape) if long or self.transposed else row_chunks(self.shape, _SHORT):
             yield rows, self.read(rows)
+        release_after(self.weight.size)
 
     def runs(self) -> Iterator[Tensor]:
-        """Its rows, in smaller parts than `chunks` unless each part takes a pass over the whole."""
+        """Its rows, in parts that stay in the processor's cache unless it is a transpose."""
         return (part for _, part in self.chunks()) if self.transposed else self.weight.runs()
 
 

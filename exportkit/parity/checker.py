@@ -7,26 +7,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import torch
-import transformers
+from typing import TYPE_CHECKING
 
 from exportkit import progress
 from exportkit.contract.manifest import MANIFEST, Manifest, QuantizedMatrix
 from exportkit.contract.options import CheckOptions, Prompt
 from exportkit.contract.report import CPU, QUALITY, Report, ScenarioResult
-from exportkit.contract.signature import DECODER, INPUT_IDS
+from exportkit.contract.signature import DECODER
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError, brief
 from exportkit.loading.chat import Encoded, encode
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import Tokenizer, load_tokenizer
-from exportkit.parity.compare import TOLERANCE, Tolerance, difference
+from exportkit.parity.compare import TOLERANCE, Tolerance
 from exportkit.parity.eager import EagerRunner
 from exportkit.parity.heads.quality import measure_head
-from exportkit.parity.heads.turns import HeadCheck, eager_answer
-from exportkit.parity.large.eager import LockstepEager
+from exportkit.parity.heads.turns import HeadCheck
+from exportkit.parity.original import Original, require_same_shape
 from exportkit.parity.quality import ANSWER, measure, refusal
 from exportkit.parity.recorder import Recorder
 from exportkit.parity.scenarios import SKIPPED, Scenario, scenarios_for, selected
@@ -39,18 +36,15 @@ from exportkit.parity.whole_quality import WholeQuality
 from exportkit.runtime.folder import open_folder
 from exportkit.runtime.graph_file import exact_activations
 from exportkit.runtime.providers import Provider, nodes_on_cpu
-from exportkit.runtime.runner import Feed, Runner
+from exportkit.runtime.runner import Runner
 from exportkit.runtime.whole import open_whole
 from exportkit.system.spill import spilling
 from exportkit.tasks.heads import HeadSource
-from exportkit.tasks.probe import Probe, probe
 from exportkit.tasks.samples import Row
 from exportkit.tasks.whole import WholeSource
 
 if TYPE_CHECKING:
     from exportkit.parity.weights.tie import Tie
-
-_MERGE_TOKENS = 8
 
 
 def _tokenizer(source: Source, path: Path) -> Tokenizer | None:
@@ -78,19 +72,6 @@ def _encoded(source: Source, path: Path, prompts: tuple[Prompt, ...]) -> list[En
     return encoded
 
 
-def _require_same_shape(exported: DecoderSpec, model: DecoderSpec, name: str) -> None:
-    def outline(spec: DecoderSpec) -> list[str]:
-        states = [
-            f"{replace(slot, alias=None).past} of shape {list(slot.shape)}".replace("None", "length")
-            for slot in spec.slots
-        ]
-        return [f"a vocabulary of {spec.vocab_size}", f"width {spec.embedding_size}", f"{len(states)} states", *states]
-
-    for ours, theirs in zip(outline(exported), outline(model), strict=False):
-        if ours != theirs:
-            raise InputError(f"The graph has {ours}, and {name} has {theirs}. Pass the model that was exported.")
-
-
 @contextmanager
 def _measuring(report: Report) -> Iterator[None]:
     """A KL that can't be measured fails the check, and the scenarios' results stay."""
@@ -102,7 +83,7 @@ def _measuring(report: Report) -> Iterator[None]:
 
 
 class Checker:
-    """Checks one graph against one source. The eager model is loaded for each of its turns, and probed once."""
+    """Checks one graph against one source."""
 
     def __init__(
         self, source: Source, path: Path, options: CheckOptions, providers: Sequence[Provider] = (CPU,)
@@ -112,41 +93,20 @@ class Checker:
         self._fallbacks: dict[str, list[str]] = {}
         _require_place_for(options.prompts, source)
         self._prompts = _encoded(source, path, options.prompts)
-        self._probe: Probe | None = None
+        self.original = Original(source)
         self._manifest: Manifest | None = None
-        self._with_hidden = False
-
-    def _probe_of(self, model: Any) -> Probe:
-        return self.source.probe(model) if isinstance(self.source, WholeSource | HeadSource) else probe(model)
-
-    @property
-    def _probed(self) -> Probe:
-        self._probe = self._probe or self._probe_of(self.source.skeleton().model)
-        return self._probe
-
-    def _model(self, *, merged: bool = False) -> transformers.PreTrainedModel:
-        if self.source.sizes.is_large:
-            _ = self._probed  # on the skeleton, which reads no weights
-            return self.source.lazy(merged=merged)
-        model = self.source.merged() if merged else self.source.eager()
-        self._probe = self._probe or self._probe_of(model)
-        return model
-
-    def open_eager(self, model: torch.nn.Module | None = None) -> EagerRunner:
-        kind = LockstepEager if self.source.sizes.is_large else EagerRunner
-        return kind(model or self._model(), self._probed, self._with_hidden)
 
     def _rounded(self, tie: Tie) -> EagerRunner:
         """The eager model with the graph's rounded weights, so that any difference left is one of logic."""
-        model = self._model(merged=True)
+        model = self.original.model(merged=True)
         if self._manifest:
-            _require_same_shape(self._manifest.spec, self._probed.spec, self.source.name)
+            require_same_shape(self._manifest.spec, self.original.probed.spec, self.source.name)
         tie.round_like_graph(model)
-        return self.open_eager(model)
+        return self.original.open(model)
 
     def scenarios(self, spec: DecoderSpec, draw: int) -> list[Scenario]:
         if self._manifest:
-            _require_same_shape(self._manifest.spec, spec, self.source.name)
+            require_same_shape(self._manifest.spec, spec, self.source.name)
             spec = self._manifest.spec
         last_only = bool(self._manifest and self._manifest.options.logits == "last")
         prompts = [] if spec.read_only else self._prompts  # they are then the encoder's
@@ -163,7 +123,7 @@ class Checker:
             if reason := refusal(spec, ids.shape[1], ANSWER, last_only):
                 raise InputError(f"The graph can't run prompt {number}, of {ids.shape[1]} tokens. {reason} Shorten it.")
         token_ids = [each.ids for each in prompts]
-        foreign, has_own_code = self._manifest is None, self._probed.has_own_code
+        foreign, has_own_code = self._manifest is None, self.original.probed.has_own_code
         others = [each.name for each in self._whole_scenarios(spec)] if spec.encoder else []
         return scenarios_for(spec, self.options, token_ids, draw, foreign, has_own_code, others)
 
@@ -173,7 +133,7 @@ class Checker:
         own = (WholeScenario(f"prompt-{number}", (Row(0, text=each.text),)) for number, each in sources)
         return [*whole_scenarios(spec.encoder), *own]
 
-    def _add_whole(self, report: Report, reference: Callable[[], EagerRunner], is_rounded: bool) -> None:
+    def _add_whole(self, report: Report, open_eager: Callable[[], EagerRunner], is_rounded: bool) -> None:
         """The scenarios so far fed the decoder alone."""
         manifest, source = self._manifest, self.source
         if not (manifest and manifest.spec.encoder and isinstance(source, WholeSource)):
@@ -184,7 +144,7 @@ class Checker:
         scenarios = self._whole_scenarios(manifest.spec)
         wanted = selected([each.name for each in scenarios], self.options)
         edits, tolerance = [exact_activations] if is_rounded else [], self._tolerance(manifest.options.dtype)
-        check = WholeCheck(source, reference, self.path, manifest, self.settings, edits, tolerance, self.options.seed)
+        check = WholeCheck(source, open_eager, self.path, manifest, self.settings, edits, tolerance, self.options.seed)
         results = check.run([each for each in scenarios if wanted.get(each.name)])
         if results and all(each.status == "not run" for each in results):
             results[0] = ScenarioResult(results[0].name, "failed", f"the encoder can't be checked: {results[0].reason}")
@@ -225,15 +185,15 @@ class Checker:
         """Logic, weights and quality, each judged apart. `deployed` is the graph as it ships."""
         report = Report(str(self.path), self.source.name, *subject.tolerance, gates=self.options.gates)
         self._set_budget(report)
-        reference = partial(self._rounded, tie) if tie and tie.contents.matrices else self.open_eager
+        open_eager = partial(self._rounded, tie) if tie and tie.contents.matrices else self.original.open
         subject = replace(subject, open=partial(self._placed, subject.open))
         subject = replace(subject, around=spilling) if self.source.sizes.is_large else subject
-        report.scenarios = run_scenarios(reference, subject, self.scenarios)
-        self._add_whole(report, reference, is_rounded=bool(tie and tie.contents.matrices))
+        report.scenarios = run_scenarios(open_eager, subject, self.scenarios)
+        self._add_whole(report, open_eager, is_rounded=bool(tie and tie.contents.matrices))
         report.providers, report.fallbacks = self.settings.names, self._fallbacks
         if tie:
             self._add_weights(report, tie)
-        self._record_encoder(report, reference, recorder)
+        self._record_encoder(report, open_eager, recorder)
         with _measuring(report):
             self._add_prompts(report, deployed)
             is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
@@ -241,11 +201,11 @@ class Checker:
                 self._add_quality(report, deployed)
         return report
 
-    def _record_encoder(self, report: Report, reference: Callable[[], EagerRunner], recorder: Recorder | None) -> None:
+    def _record_encoder(self, report: Report, open_eager: Callable[[], EagerRunner], recorder: Recorder | None) -> None:
         source = self.source
         if recorder and report.passed and isinstance(source, WholeSource | HeadSource):
-            eager = reference()
-            part, spec = eager.model, self._probed.spec
+            eager = open_eager()
+            part, spec = eager.model, self.original.probed.spec
             recorder.offer_encoder(
                 source.encoder(part, spec) if isinstance(source, HeadSource) else source.encoder(part)
             )
@@ -258,24 +218,8 @@ class Checker:
             report.notes.append(
                 "The scenarios compare with eager on the same rounded weights; the KL, with the original."
             )
-            tie.problems += self._merge_problems(max(report.tolerance, TOLERANCE["fp32"].limit))
+            tie.problems += self.original.merge_problems(max(report.tolerance, TOLERANCE["fp32"].limit))
         tie.add_to(report)
-
-    def _merge_problems(self, limit: float) -> list[str]:
-        """Rounded weights go into the model with its adapter merged. That has to be the model as its user runs it."""
-        if self.source.origin.source and not self.source.origin.adapter:
-            return []
-        spec, logits = self._probed.spec, []
-        ids = torch.arange(min(_MERGE_TOKENS, spec.limit or _MERGE_TOKENS))[None] % spec.token_count
-        for merged in (True, False):
-            eager = self.open_eager(self._model(merged=merged))
-            if isinstance(self.source, HeadSource):
-                logits.append(next(iter(eager_answer(eager, {INPUT_IDS: ids}).values())))
-            else:
-                logits.append(eager.without_cache(Feed.of(ids, torch.ones_like(ids))))
-            eager.close()
-        error = difference(*logits).error
-        return [f"merging the adapter moves the model's logits by {error:.1e} of the largest"] if error > limit else []
 
     def _add_prompts(self, report: Report, deployed: Callable[[], Runner]) -> None:
         ran = {result.name for result in report.scenarios if result.steps}
@@ -288,7 +232,7 @@ class Checker:
                 progress.step(message)
                 report.prompts = self._whole_quality(self._manifest).of_answers(texts)
             else:
-                report.prompts = measure(self.open_eager, deployed, texts, message)
+                report.prompts = measure(self.original.open, deployed, texts, message)
             if (encoder := self._manifest and self._manifest.spec.encoder) and encoder.feeds == "prompt":
                 report.notes.append(
                     f"The prompts ran as text alone, so they show nothing of the {encoder.modality} encoder."
@@ -297,7 +241,7 @@ class Checker:
     def _whole_quality(self, manifest: Manifest) -> WholeQuality:
         assert isinstance(self.source, WholeSource)
         return WholeQuality(
-            self.source, manifest.spec, self.open_eager, partial(open_whole, self.path, manifest, self.settings)
+            self.source, manifest.spec, self.original.open, partial(open_whole, self.path, manifest, self.settings)
         )
 
     def _add_quality(self, report: Report, deployed: Callable[[], Runner]) -> None:
@@ -316,8 +260,8 @@ class Checker:
         else:
             # other tools end their rotation tables there
             most = getattr(self.source.config.get_text_config(), "max_position_embeddings", None)
-            text = held_out(_tokenizer(self.source, self.path), self._probed.spec, stepwise=False, most=most)
-        (report.quality,) = measure(self.open_eager, deployed, [(text.label, text.ids, 0)], message, text.kinds)
+            text = held_out(_tokenizer(self.source, self.path), self.original.probed.spec, stepwise=False, most=most)
+        (report.quality,) = measure(self.original.open, deployed, [(text.label, text.ids, 0)], message, text.kinds)
 
     def of_export(self, manifest: Manifest, *, fresh: bool, recorder: Recorder | None = None) -> Report:
         """`fresh` says that the folder was just built from this source, so its fingerprints are that source's."""
@@ -354,20 +298,20 @@ class Checker:
         report = Report(str(self.path), self.source.name, *tolerance, gates=self.options.gates)
         report.variant = manifest.options.variant
         self._set_budget(report)
-        reference = partial(self._rounded, tie) if tie and is_rounded else self.open_eager
+        open_eager = partial(self._rounded, tie) if tie and is_rounded else self.original.open
         edits = [exact_activations] if is_rounded else []
-        check = HeadCheck(self.source.name, reference, self.path, manifest, self.settings, edits, tolerance)
+        check = HeadCheck(self.source.name, open_eager, self.path, manifest, self.settings, edits, tolerance)
         report.scenarios = check.run(self.options, [each.ids for each in self._prompts])
         report.providers, report.fallbacks = self.settings.names, check.fallbacks
         if tie:
             self._add_weights(report, tie)
-        self._record_encoder(report, reference, recorder)
+        self._record_encoder(report, open_eager, recorder)
         is_quantized = tie and (tie.contents.matrices or tie.contents.unread)
         if (is_quantized or report.max_kl) and any(result.steps for result in report.scenarios):
             with _measuring(report):
                 tokenizer = load_tokenizer(self.path, self.source.trust_remote_code)
                 report.quality = measure_head(
-                    self.open_eager, self.path, manifest, self.settings, tokenizer, self.source.own_text
+                    self.original.open, self.path, manifest, self.settings, tokenizer, self.source.own_text
                 )
         return report
 
@@ -375,7 +319,7 @@ class Checker:
         self._manifest, options = manifest, manifest.options
         if not options.generates:
             return self._of_head(manifest, tie, recorder)
-        self._with_hidden = options.hidden_states
+        self.original.with_hidden = options.hidden_states
         opened = partial(open_folder, self.path, manifest, self.settings)
         exact = partial(opened, exact_activations) if tie and tie.contents.matrices else opened
         inside = partial(exact, expose_sums) if options.format == "onnx" else None
@@ -388,16 +332,12 @@ class Checker:
             )
         return report
 
-    def _lookup(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """The model's own, for a graph that takes embeddings and comes without one."""
-        return torch.no_grad()(self._model().get_input_embeddings().__call__)
-
     def _of_program(self) -> Report:
         from exportkit.parity.foreign.program import BareProgram
 
-        program = BareProgram(self.path, self._probed.spec, self.source.name, self.settings)
-        self._with_hidden = program.options.hidden_states
-        opened = partial(program.open, self._lookup() if program.options.inputs_embeds else None)
+        program = BareProgram(self.path, self.original.probed.spec, self.source.name, self.settings)
+        self.original.with_hidden = program.options.hidden_states
+        opened = partial(program.open, self.original.lookup() if program.options.inputs_embeds else None)
         return self._report(Subject(opened, self._tolerance("fp32")), opened, None)
 
     def of_other_graph(self) -> Report:
@@ -406,10 +346,12 @@ class Checker:
         if self.path.suffix == ".pt2" and self.path.is_file():
             return self._of_program()
         graphs = ForeignGraphs(self.path)
-        spec = self._probed.spec
+        spec = self.original.probed.spec
         graphs.require_fit(spec, self.source.name)
         tie = self._tie(graphs.files, None)
-        self._with_hidden = graphs.has_hidden
-        opened = partial(graphs.open, spec, self.settings, lookup=self._lookup() if graphs.takes_embeddings else None)
+        self.original.with_hidden = graphs.has_hidden
+        opened = partial(
+            graphs.open, spec, self.settings, lookup=self.original.lookup() if graphs.takes_embeddings else None
+        )
         exact = partial(opened, exact_activations) if tie.contents.matrices else opened
         return self._report(Subject(exact, self._tolerance(graphs.precision), partial(exact, expose_sums)), opened, tie)

@@ -50,7 +50,7 @@ def _blame_stages(failures: list[ScenarioResult], checker: Checker, options: Gra
         progress.step(f"Trying an earlier stage: {stage.name}")
         subject = Subject(partial(_open_stage, stage, checker.source, options, scratch), TOLERANCE["fp32"])
         try:
-            results = run_scenarios(checker.open_eager, subject, among(checker.scenarios, set(unexplained)))
+            results = run_scenarios(checker.original.open, subject, among(checker.scenarios, set(unexplained)))
         except ExportkitError:
             return  # this stage can't be rebuilt here, so nothing is known of the later ones
         for result in results:

@@ -57,11 +57,10 @@ def graph_bytes(sizes: Sizes, options: GraphOptions) -> float:
 
 def _calibrating(sizes: Sizes, options: GraphOptions) -> float:
     """A backward pass keeps the activations of all layers, for fewer tokens the larger the model is."""
-    is_light = options.quantize == "int8" and not options.max_kl
-    if not options.quantize or (is_light and options.has_parts):
+    if not options.quantize:
         return 0
-    wanted = texts.wanted_tokens(sizes.parameters, sizes.attention)
-    rows = min(texts.rows_per_batch(sizes.parameters), texts.backward_rows(sizes.parameters, is_light))
+    wanted = texts.wanted_tokens(sizes.parameters, sizes.width)
+    rows = min(texts.rows_per_batch(sizes.parameters), texts.backward_rows(sizes.parameters, options))
     backward = min(texts.CALIBRATION_LENGTH * rows, wanted) * (2 * sizes.outputs + 3 * sizes.vocabulary)
     if options.quantize == "int8" or wanted == texts.CALIBRATION_TOKENS:
         return _FLOAT * backward

@@ -31,7 +31,7 @@ def calibration_inputs(job: Job, lowered: Lowered) -> Batch:
     spec = lowered.graph.spec
     source, tokenizer = job.source, load_tokenizer(job.folder, job.source.trust_remote_code)
     is_int4 = job.options.quantize == "int4"
-    wanted = texts.wanted_tokens(source.sizes.parameters, spec.embedding_size) if is_int4 else texts.CALIBRATION_TOKENS
+    wanted = texts.wanted_tokens(source.sizes.parameters, source.sizes.width) if is_int4 else texts.CALIBRATION_TOKENS
     ids = texts.calibration(tokenizer, spec, source.own_text, wanted)
     if spec.encoder is None:
         return Batch.of(continued(source, tokenizer, spec, ids, wanted) if is_int4 and tokenizer is not None else ids)

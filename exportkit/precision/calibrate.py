@@ -26,7 +26,7 @@ from exportkit.precision.gptq import Compensation, compensation, to_4_bits
 from exportkit.precision.sensitivity import Sensitivity
 from exportkit.precision.smoothing import Smoothing
 from exportkit.precision.stacks import Expert, experts_of, whole
-from exportkit.precision.streaming import Streaming, Tensor, chunks_of
+from exportkit.precision.streaming import Streaming, Tensor
 from exportkit.tasks.batches import Batch
 
 _COLUMNS = 1536  # inputs whose correlations are kept together; this bounds the time and the memory
@@ -157,7 +157,7 @@ class Calibration:
         plans = find_plans() if weight in self._four_bits else []
         costs = self.costs[weight] = dict.fromkeys((Storage.INT4, Storage.INT8) if plans else (Storage.INT8,), 0.0)
         progress.advance(weight.size)
-        for rows, values in chunks_of(matrix, short=False):  # each run takes a call for each column
+        for rows, values in matrix.chunks(long=True):  # each run takes a call for each column
             values = self.smoothed(weight, values)
             costs[Storage.INT8] += float(by_output[rows] @ _errors_of_8_bits(values, by_input))
             if plans:

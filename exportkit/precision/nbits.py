@@ -26,7 +26,6 @@ from exportkit.precision.carried import Carried, Form
 from exportkit.precision.half import to_half
 from exportkit.precision.smoothing import FACTORS, Smoothing
 from exportkit.precision.stacks import Expert, experts_of, whole
-from exportkit.precision.streaming import chunks_of
 from exportkit.precision.uses import lookups, replace_lookups
 
 _UINT8 = ir.DataType.UINT8
@@ -151,7 +150,7 @@ class _Store:
         if self.has(expert):
             return self.product(g, x, expert.name, (Matrix(expert, transposed),))
         matrix = Matrix(expert, not transposed)
-        tensor = StreamedTensor(lambda: (part.numpy() for _, part in chunks_of(matrix)), FLOAT, matrix.shape)
+        tensor = StreamedTensor(lambda: (part.numpy() for _, part in matrix.chunks()), FLOAT, matrix.shape)
         return g.op("MatMul", x, g.initializer(expert.name + ("" if transposed else ".T"), tensor))
 
 

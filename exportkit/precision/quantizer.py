@@ -50,7 +50,7 @@ class Quantizer:
         weights = {weight: is_table for weight, is_table in weights.items() if weight not in carrier.carried}
         self._carrier = carrier
         self._products = [weight for weight, is_table in weights.items() if not is_table]
-        self._is_calibrated = options.quantize == "int4" or options.max_kl is not None
+        self._is_calibrated = options.weighs_matrices
         self._notes: list[str] = []
         sensitivities = self._sensitivities(skeleton, inputs, weights.keys(), options) if weights else {}
         smoothing = choose_smoothing(graphs, sensitivities, {weight for weight in weights if weights[weight]})
@@ -68,13 +68,11 @@ class Quantizer:
     def _sensitivities(
         self, skeleton: Skeleton, inputs: Callable[[], Batch], weights: Set[Weight], options: GraphOptions
     ) -> dict[Weight, Sensitivity]:
-        rows = backward_rows(sum(each.numel() for each in skeleton.model.parameters()), not self._is_calibrated)
+        rows = backward_rows(sum(each.numel() for each in skeleton.model.parameters()), options)
         if self._is_calibrated:
             return measure_sensitivity(skeleton, inputs(), weights, rows)
         plain = {weight for weight in weights if not isinstance(weight, Expert)}
-        if options.has_parts or not (
-            rows and self._products and plain
-        ):  # a pass back through an encoder takes gigabytes
+        if not (rows and self._products and plain):
             return {}
         try:
             return measure_sensitivity(skeleton, inputs(), plain, rows)

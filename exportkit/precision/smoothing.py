@@ -26,7 +26,7 @@ from exportkit.lowering.nodes import Linear
 from exportkit.lowering.tensors import weight_of
 from exportkit.precision.blocks import BLOCK, padded
 from exportkit.precision.sensitivity import Sensitivity
-from exportkit.precision.streaming import Tensor, chunks_of
+from exportkit.precision.streaming import Tensor
 
 FACTORS = ".factors"  # ends their initializer's name
 
@@ -65,7 +65,7 @@ def _by_input(graphs: Sequence[Graph], weights: Set[Weight], tables: Set[Weight]
 
 
 def _column_energy(matrix: Matrix, sensitivity: Sensitivity) -> Tensor:
-    return torch.stack([sensitivity.by_output[rows] @ part.square() for rows, part in chunks_of(matrix)]).sum(0)
+    return torch.stack([sensitivity.by_output[rows] @ part.square() for rows, part in matrix.chunks()]).sum(0)
 
 
 def _error(inputs: Tensor, columns: Tensor) -> float:

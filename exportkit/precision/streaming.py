@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,34 +13,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from exportkit.compat.torch import Args, Function, Kwargs, tree_map_only
 from exportkit.loading.custom import libraries_for
-from exportkit.loading.stored import row_chunks
 from exportkit.loading.tables import forgetting, own_modules
 from exportkit.loading.weights import Matrix, Skeleton, Weight
 from exportkit.precision.spellings import COPIES, TRANSPOSES, Product, products_in
 from exportkit.precision.stacks import Expert, experts_of
-from exportkit.system.resources import release_freed_memory
 from exportkit.tasks.batches import Batch, Outputs
 
 Tensor = torch.Tensor
 _METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "data_ptr", "is_meta")
 _STACKED_PRODUCTS = ("bmm", "matmul", "__matmul__")
-_SHORT = 2**21  # elements. The allocator reuses a run of this size, and would map a larger one anew
-_BETWEEN_RELEASES = 2**25  # elements
-
-_unreleased = 0
-
-
-def chunks_of(matrix: Matrix, *, short: bool = True) -> Iterator[tuple[slice, Tensor]]:
-    """Its runs of rows. Their memory goes back to the system once much has been read, since new pages are slow."""
-    global _unreleased
-    if short and not matrix.transposed:
-        yield from ((rows, matrix.read(rows)) for rows in row_chunks(matrix.shape, _SHORT))
-    else:
-        yield from matrix.chunks()
-    if (_unreleased := _unreleased + matrix.weight.size) >= _BETWEEN_RELEASES:
-        _unreleased = 0
-        release_freed_memory()
-
 
 Watch = Callable[[Matrix, Tensor], None]
 WatchGradient = Callable[[Matrix, Tensor, Tensor], None]  # with the input, and the output's gradient
@@ -53,7 +34,7 @@ class _Product(torch.autograd.Function):
     def forward(context: Any, x: Tensor, matrix: Matrix, on_gradient: WatchGradient | None) -> Tensor:
         context.facts = matrix, on_gradient, x.detach()
         result = x.new_empty(*x.shape[:-1], matrix.shape[0])
-        for rows, part in chunks_of(matrix):
+        for rows, part in matrix.chunks():
             result[..., rows] = x @ part.T
         return result
 
@@ -63,7 +44,7 @@ class _Product(torch.autograd.Function):
         context.facts = None  # the node lives as long as the loss does
         if on_gradient:
             on_gradient(matrix, x, gradient)
-        return sum(gradient[..., rows] @ part for rows, part in chunks_of(matrix)), None, None
+        return sum(gradient[..., rows] @ part for rows, part in matrix.chunks()), None, None
 
 
 def _is_number(index: object) -> bool:
@@ -154,7 +135,7 @@ class Streaming(TorchFunctionMode):
 
     def _lookup(self, ids: Tensor, table: Weight) -> Tensor:
         embeddings = table.handle.new_zeros(*ids.shape, table.shape[1])
-        for rows, part in chunks_of(Matrix(table)):
+        for rows, part in Matrix(table).chunks():
             inside = (ids >= rows.start) & (ids < rows.stop)
             embeddings[inside] = part[ids[inside] - rows.start]
         return embeddings.requires_grad_(self._on_gradient is not None).clone()

@@ -13,7 +13,10 @@ _SPARE_LOGITS_MINIMUM = 16 * 2**20  # bytes
 _LOGIT = 4  # bytes
 
 
-def tokens_within_memory(manifest: Manifest, batch: int) -> int:
+def chunk_for_last_logits(manifest: Manifest, batch: int, most: int = CHUNK) -> int:
+    """For a call that wants only its last tokens' logits."""
+    if manifest.options.logits == "last":
+        return most
     weights = sum(digest.size for digest in manifest.graph_files.values())
     spare = max(_SPARE_LOGITS_MINIMUM, int(weights * _SPARE_LOGITS_SHARE))
-    return max(1, spare // (batch * manifest.spec.vocab_size * _LOGIT))
+    return min(most, max(1, spare // (batch * manifest.spec.vocab_size * _LOGIT)))

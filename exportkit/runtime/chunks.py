@@ -10,7 +10,7 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.spec import ROPE_SWITCH, DecoderSpec
 from exportkit.errors import InputError
 from exportkit.runtime.cache import ExportedCache
-from exportkit.runtime.chunk_size import CHUNK, tokens_within_memory
+from exportkit.runtime.chunk_size import CHUNK, chunk_for_last_logits
 from exportkit.runtime.onnx import OnnxRunner
 from exportkit.runtime.runner import Feed, Runner, Tensor
 
@@ -39,8 +39,8 @@ def _why_padding_keeps_whole(spec: DecoderSpec, feed: Feed) -> str | None:
 
 def _cuts(runner: Runner, manifest: Manifest, feed: Feed, keep: int, chunk: int) -> list[int]:
     spec, (batch, length) = manifest.spec, feed.positions.shape
-    if keep and not runner.last_only:
-        chunk = min(chunk, tokens_within_memory(manifest, batch))
+    if keep:
+        chunk = chunk_for_last_logits(manifest, batch, chunk)
     by_padding = _why_padding_keeps_whole(spec, feed)
     # After an encoder a prompt is short, and its experts may have room for only so many of a call's tokens.
     cuts = {0, length, *(() if spec.read_only or by_padding or _why_whole(spec, feed) else range(0, length, chunk))}

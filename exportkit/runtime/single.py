@@ -13,7 +13,7 @@ from exportkit.contract.manifest import Manifest
 from exportkit.contract.signature import ATTENTION_MASK, INPUT_IDS, INPUTS_EMBEDS, LOGITS, POSITION_IDS
 from exportkit.contract.spec import ROPE_SWITCH
 from exportkit.runtime.buffers import Arrays, BoundBuffers, room_for
-from exportkit.runtime.chunk_size import CHUNK, tokens_within_memory
+from exportkit.runtime.chunk_size import chunk_for_last_logits
 from exportkit.runtime.sampling import Filters, penalize
 
 
@@ -83,8 +83,7 @@ class Search:
 
 def _prompt_steps(manifest: Manifest, length: int) -> Iterator[tuple[int, int]]:
     """The number of new tokens in each, and of all tokens after it."""
-    chunk = CHUNK if manifest.options.logits == "last" else min(CHUNK, tokens_within_memory(manifest, 1))
-    chunk = chunk if manifest.spec.splits_calls else length
+    chunk = chunk_for_last_logits(manifest, 1) if manifest.spec.splits_calls else length
     return ((min(chunk, length - start), min(start + chunk, length)) for start in range(0, length, chunk))
 
 

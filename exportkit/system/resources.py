@@ -17,6 +17,9 @@ STRETCH = 2**29  # bytes of quantized weights that the check of a large model ha
 _LARGE_MODEL = 2e8  # parameters
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_BETWEEN_RELEASES = 2**25  # elements
+
+_unreleased = 0
 
 
 def size_text(size: float) -> str:
@@ -58,6 +61,14 @@ def require_disk(folder: Path, needed: float) -> None:
             f"The export needs about {size_text(needed)} on disk, and {size_text(free)} is free there. "
             "Free some space, or choose another destination."
         )
+
+
+def release_after(read: int) -> None:
+    """Count this many elements as read, and release memory once many have been. New pages are slow."""
+    global _unreleased
+    if (_unreleased := _unreleased + read) >= _BETWEEN_RELEASES:
+        _unreleased = 0
+        release_freed_memory()
 
 
 def release_freed_memory() -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from exportkit.contract.options import GraphOptions
 from exportkit.contract.spec import DecoderSpec
 from exportkit.loading.own_text import PIECE, OwnText
 from exportkit.loading.tokenizer import Tokenizer
@@ -47,9 +48,10 @@ def wanted_tokens(parameters: int, width: int) -> int:
     return max(CALIBRATION_TOKENS, min(_TOKENS_PER_INPUT * width, int(_WORK / parameters)))
 
 
-def backward_rows(parameters: int, is_light: bool) -> int:
+def backward_rows(parameters: int, options: GraphOptions) -> int:
     """Of the calibration text, for measuring the sensitivity. Smoothing alone needs few, or goes without."""
-    if is_light and parameters > _LIGHT_PARAMETERS:
+    is_light = not options.weighs_matrices
+    if is_light and (parameters > _LIGHT_PARAMETERS or options.has_parts):  # back through an encoder takes gigabytes
         return 0
     tokens = min(_LIGHT_TOKENS, _LIGHT_WORK / parameters) if is_light else _WORK / parameters
     if not is_light and tokens < CALIBRATION_TOKENS:  # a part of the text gives only sums, for which less is enough
