@@ -48,6 +48,22 @@ def gguf(hub_id, kind):
     return _made(lossless.with_stem(kind), lambda out: [*command, out, kind.removesuffix(IMATRIX)])
 
 
+def dequantized(model, path):
+    """Give a Llama the file's weights. It then has the logits of a llama.cpp that does not round its activations."""
+    sys.path.append(str(_CONVERT.parent / "gguf-py"))
+    from gguf import MODEL_ARCH, GGUFReader, dequantize, get_tensor_name_map
+
+    stored = {tensor.name: tensor for tensor in GGUFReader(path).tensors}
+    names = get_tensor_name_map(MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
+        values = dequantize(tensor.data, tensor.tensor_type)
+        if "q_proj" in name or "k_proj" in name:  # the converter interleaves the halves of each head
+            values = values.reshape(-1, model.config.head_dim // 2, 2, parameter.shape[1]).swapaxes(1, 2)
+        parameter.data = parameter.new_tensor(values).reshape(parameter.shape)
+    return model
+
+
 class LlamaLoop:
     """As `support.Loop`, on a build for this machine's processor."""
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import exportkit
-from benchmarks.gguf_peer import IMATRIX, LlamaLoop, gguf
+from benchmarks.gguf_peer import IMATRIX, LlamaLoop, dequantized, gguf
 from benchmarks.peers import CACHE, SMOLLM2, checkpoint
 from benchmarks.support import graph_bytes, ours
 from exportkit.parity.quality import agreement
@@ -73,6 +73,10 @@ def of_model(hub_id):
     for kind in KINDS:
         path = gguf(hub_id, kind)
         found[kind] = {"bytes": path.stat().st_size} | kl(LlamaLoop(path, all_logits=True).logits)
+    eager = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(hub_id), dtype=torch.float32)
+    for kind in ("Q4_K_M" + IMATRIX, "Q8_0") if eager.config.model_type == "llama" else ():
+        dequantized(eager, gguf(hub_id, kind))
+        found[f"{kind}, exact activations"] = kl(lambda ids: eager(ids).logits)
     return found
 
 
