@@ -23,7 +23,7 @@ from exportkit.loading.stored import runs_of
 from exportkit.loading.weights import Matrix, Skeleton, Storage, Weight
 from exportkit.precision.blocks import Blocks, restored, to_8_bits
 from exportkit.precision.gptq import Compensation, compensation, to_4_bits
-from exportkit.precision.sensitivity import Sensitivity
+from exportkit.precision.sensitivity import Sensitivity, evenly
 from exportkit.precision.smoothing import Smoothing
 from exportkit.precision.stacks import Expert, experts_of, whole
 from exportkit.precision.streaming import Streaming, Tensor
@@ -105,7 +105,7 @@ class Calibration:
     def _by_token(self, weight: Weight, x: Tensor) -> Tensor:
         """An expert that got no token of the backward pass is taken to be like another of its stack."""
         sensitivity = self.sensitivities.get(weight) or self._by_stack.get(whole(weight))
-        return sensitivity.at(x) if sensitivity else torch.ones(len(x))
+        return sensitivity.at(x) if sensitivity else evenly(x)
 
     def _take(self, matrix: Matrix, x: Tensor) -> None:
         weight = matrix.weight

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from exportkit.contract.options import GraphOptions
-from exportkit.errors import brief
+from exportkit.contract.state import RECURRENT
+from exportkit.errors import brief, some
 from exportkit.loading.weights import Skeleton, Storage, Weight
 from exportkit.lowering.graph import Graph
 from exportkit.lowering.rules import Pass
@@ -52,7 +53,7 @@ class Quantizer:
         self._products = [weight for weight, is_table in weights.items() if not is_table]
         self._is_calibrated = options.weighs_matrices
         self._notes: list[str] = []
-        sensitivities = self._sensitivities(skeleton, inputs, weights.keys(), options) if weights else {}
+        sensitivities = self._sensitivities(skeleton, inputs, weights.keys(), graphs[0]) if weights else {}
         smoothing = choose_smoothing(graphs, sensitivities, {weight for weight in weights if weights[weight]})
         half_scales = _with_half_scales(weights, options)
         self._calibration = Calibration(skeleton, scratch, sensitivities, smoothing, half_scales)
@@ -66,19 +67,28 @@ class Quantizer:
         self._ranges = measure_ranges(skeleton, inputs()) if options.dtype == "fp16" else None
 
     def _sensitivities(
-        self, skeleton: Skeleton, inputs: Callable[[], Batch], weights: Set[Weight], options: GraphOptions
+        self, skeleton: Skeleton, inputs: Callable[[], Batch], weights: Set[Weight], graph: Graph
     ) -> dict[Weight, Sensitivity]:
-        rows = backward_rows(sum(each.numel() for each in skeleton.model.parameters()), options)
-        if self._is_calibrated:
-            return measure_sensitivity(skeleton, inputs(), weights, rows)
-        plain = {weight for weight in weights if not isinstance(weight, Expert)}
-        if not (rows and self._products and plain):
+        rows = backward_rows(sum(each.numel() for each in skeleton.model.parameters()), graph.options)
+        measured = {weight for weight in weights if self._is_calibrated or not isinstance(weight, Expert)}
+        if not (self._is_calibrated or (rows and self._products and measured)):
             return {}
+        batch, is_recurrent = inputs(), any(slot.role is RECURRENT for slot in graph.spec.slots)
         try:
-            return measure_sensitivity(skeleton, inputs(), plain, rows)
-        except (RuntimeError, NotImplementedError) as error:  # of autograd. Plain int8 can do without
-            self._notes.append(f"No product is smoothed, because the model has no backward pass ({brief(error)}).")
+            found = measure_sensitivity(skeleton, batch, measured, rows, is_recurrent)
+        except (RuntimeError, NotImplementedError) as error:  # of autograd
+            self._notes.append(f"The model has no backward pass ({brief(error)}), so no product is {self._gains}.")
             return {}
+        reached = set(map(whole, found))
+        if names := {
+            whole(each).name: None for each in self._products if each in measured and whole(each) not in reached
+        }:
+            self._notes.append(f"These get no finite gradient, so none is {self._gains}: {some(list(names))}.")
+        return found
+
+    @property
+    def _gains(self) -> str:
+        return "smoothed or weighed by its sensitivity, which raises the KL" if self._is_calibrated else "smoothed"
 
     def apply_to(self, graphs: Sequence[Graph]) -> list[Pass]:
         """The passes are for each of them. The first gets the notes."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Set
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
 from exportkit import progress
 from exportkit.loading.weights import Matrix, Skeleton, Weight
+from exportkit.precision.scans import recomputing
 from exportkit.precision.streaming import Streaming, Tensor
 from exportkit.tasks.batches import Batch
 from exportkit.tasks.texts import rows_per_batch
@@ -27,6 +29,10 @@ class Sensitivity:
     @property
     def output_shares(self) -> Tensor:
         return self.by_output / self.by_output.sum().clamp(min=1e-30)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.by_output.sum().isfinite() and self.by_input.isfinite().all())
 
     def at(self, x: Tensor) -> Tensor:
         """The weight of each row of `x`, among which a first token's huge activations don't swamp the rest.
@@ -46,11 +52,17 @@ class Sensitivity:
         return torch.where(own > 0, evened * (parts.mean() / evened.mean().clamp(min=1e-30)) / own.square(), 0)
 
 
+def evenly(x: Tensor) -> Tensor:
+    """In place of `Sensitivity.at`, without gradients: all rows have the same part."""
+    energy = x.square().sum(1)
+    return torch.where(energy > 0, 1 / energy, 0)
+
+
 @torch.enable_grad()
 def measure_sensitivity(
-    skeleton: Skeleton, inputs: Batch, measured: Set[Weight], rows: int
+    skeleton: Skeleton, inputs: Batch, measured: Set[Weight], rows: int, is_recurrent: bool = False
 ) -> dict[Weight, Sensitivity]:
-    """On about the first `rows` of the inputs. It is empty for a model that turns autograd off itself."""
+    """On about the first `rows` of the inputs. A matrix whose gradient is missing or not finite is left out."""
     found: dict[Weight, Sensitivity] = {}
 
     def note(matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
@@ -67,9 +79,11 @@ def measure_sensitivity(
     batches, generator = inputs.split(size)[: math.ceil(rows / size)], torch.Generator().manual_seed(0)
     with progress.long_step("Measuring each matrix's sensitivity", len(batches)):
         for batch in batches:
-            loss = batch.loss(Streaming(skeleton, on_gradient=note).run(batch), generator)
+            streaming = Streaming(skeleton, on_gradient=note)
+            with recomputing(skeleton.model, streaming) if is_recurrent else nullcontext():
+                loss = batch.loss(streaming.run(batch), generator)
             if not loss.requires_grad:
                 break
             loss.backward()
             progress.advance()
-    return found
+    return {weight: each for weight, each in found.items() if each.is_finite}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -72,10 +73,15 @@ class Streaming(TorchFunctionMode):
         self._experts = WeakTensorKeyDictionary()  # one expert's matrix, with its Matrix
         self._stacks = WeakTensorKeyDictionary()  # [E * A, B] as [E, A, B], with its Weight
 
-    def run(self, batch: Batch, use_cache: bool = False) -> Outputs:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         model, with_gradients = self._skeleton.model, self._on_gradient is not None
         with libraries_for(model), forgetting(own_modules(model)), torch.set_grad_enabled(with_gradients), self:
-            return batch.run(model, use_cache)
+            yield
+
+    def run(self, batch: Batch, use_cache: bool = False) -> Outputs:
+        with self.active():
+            return batch.run(self._skeleton.model, use_cache)
 
     def _parameter(self, tensor: object) -> Weight | None:
         weight = self._skeleton.weight_of(tensor)

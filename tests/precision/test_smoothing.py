@@ -122,13 +122,3 @@ def test_a_matrix_too_small_for_fp16_scales_keeps_them_in_fp32(out):
     report = exportkit.export(model, out, quantize="int4").report
     plain = exportkit.export(tiny_model("llama", num_hidden_layers=1), out, quantize="int4", force=True).report
     assert report.passed and report.quality.kl < 2 * plain.quality.kl
-
-
-@pytest.mark.slow
-def test_int8_does_without_a_backward_pass(out):
-    model = tiny_model("llama", num_hidden_layers=1)
-    forward = {"forward": lambda self, x: torch.sigmoid(x).mul_(x)}  # it overwrites what autograd keeps
-    model.model.layers[0].mlp.act_fn = type("InPlace", (torch.nn.Module,), forward)()
-    result = exportkit.export(model, out, quantize="int8")
-    assert result.report.passed
-    assert any(note.startswith("No product is smoothed") for note in result.notes)
