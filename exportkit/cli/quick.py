@@ -32,7 +32,10 @@ def _prompt_and_streamer(folder: Path, record: TokenizerRecord, request: Request
     from exportkit.compat.streamer import text_streamer
     from exportkit.runtime.text import PlainTokenizer
 
-    tokenizer, streamer_class = PlainTokenizer.open(folder, record), text_streamer()
+    try:
+        tokenizer, streamer_class = PlainTokenizer.open(folder, record), text_streamer()
+    except Exception:  # which is what `tokenizers` raises for a record that was damaged
+        return [], None
     text = tokenizer.as_chat(request.prompt) if request.chat else request.prompt
     if not (text and streamer_class):
         return [], None

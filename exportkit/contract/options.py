@@ -64,6 +64,17 @@ def require_flags(**flags: object) -> None:
             raise InputError(f"`{name}` must be True or False, not {value!r}.")
 
 
+def require_text(text: str, where: str) -> None:
+    """No tokenizer takes a lone surrogate, which JSON's escapes and an undecodable argument can bring."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where} holds {text[error.start]!a}, which is no character: text was cut inside one, or is in "
+            "another encoding. Remove it."
+        ) from error
+
+
 def as_texts(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
     texts = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for text in texts:

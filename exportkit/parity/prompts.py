@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from exportkit.contract.options import Prompt
+from exportkit.contract.options import Prompt, require_text
 from exportkit.errors import InputError
 
 _FIELDS = ("prompt", "text")
@@ -71,7 +72,10 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
     try:
         text = _decoded(path.read_bytes(), path)
     except OSError as error:
-        raise InputError(f"Can't read the prompt file {path} ({error.strerror}). Check the path.") from error
+        raise InputError(
+            f"Can't read the prompt file {path!s:.300} ({error.strerror}). "
+            "Check the path. In Python, texts themselves go in a list."
+        ) from error
     numbered = enumerate(re.split(r"\r\n|\r|\n", text), 1)
     lines = {number: line for number, raw in numbered if (line := raw.strip("\ufeff\x1a").strip())}
     first = _parsed(next(iter(lines.values()), ""))
@@ -83,8 +87,9 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
             if (prompt := _as_prompt(_parsed(line))) is None:
                 raise InputError(
                     f'{path}, line {number}, must be a JSON string, an object with a "prompt" or "text" string, '
-                    f"or {_CHAT}."
+                    f"or {_CHAT}. Write JSON Lines: one of them on each line, with no list around them."
                 )
+            require_text(json.dumps(prompt, ensure_ascii=False), f"{path}, line {number},")
             found.append(prompt)
     prompts = tuple(prompt for prompt in found if not isinstance(prompt, str) or prompt.strip())
     if not prompts:
@@ -98,7 +103,7 @@ def calibration_prompts(given: Path | Iterable[Prompt]) -> tuple[Prompt, ...]:
         f"The calibration text is over the limit of {_MOST_TO_CALIBRATE:,} characters. Give a sample of it: "
         "calibration uses some 10,000 words at the most."
     )
-    if isinstance(given, Path) and given.is_file() and given.stat().st_size > 4 * _MOST_TO_CALIBRATE:
+    if isinstance(given, Path) and os.path.isfile(given) and given.stat().st_size > 4 * _MOST_TO_CALIBRATE:
         raise too_long
     prompts = read_prompts(given) if isinstance(given, Path) else as_prompts(given, "calibration")
     if sum(len(str(each)) for each in prompts) > _MOST_TO_CALIBRATE:

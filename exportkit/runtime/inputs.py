@@ -73,6 +73,12 @@ def checked_tokens(manifest: Manifest, input_ids: object, inputs_embeds: object,
     return ids
 
 
+def refuse_packing(positions: Tensor) -> None:
+    """With neither a cache nor a mask, transformers starts a new sequence at each jump."""
+    if bool((positions.diff() != 1).any()):
+        raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
+
+
 def checked_feed(manifest: Manifest, tokens: Tensor, past: int, attention_mask: object, position_ids: object) -> Feed:
     spec, (batch, length) = manifest.spec, tokens.shape[:2]
     mask = torch.ones(batch, past + length, dtype=torch.long) if attention_mask is None else as_mask(attention_mask)

@@ -26,6 +26,7 @@ from exportkit.runtime.inputs import (
     checked_tokens,
     kept_tokens,
     refuse_others,
+    refuse_packing,
     require_appending,
 )
 from exportkit.runtime.lean import LeanLoop
@@ -115,8 +116,8 @@ class ExportedModel(GeneratingModule):
             feed = checked_feed(self._manifest, tokens, held.get_seq_length(), attention_mask, position_ids)
             require_appending(cache_position, feed)
             is_off = use_cache is False or (use_cache is None and given is None and not self._caches_by_default)
-            if is_off and attention_mask is None and bool((feed.positions.diff() != 1).any()):
-                raise InputError("These position_ids pack several sequences into a row. Give each a row of its own.")
+            if is_off and attention_mask is None:
+                refuse_packing(feed.positions)
             loss = None
             if labels is not None:
                 keep = keep or tokens.shape[1]  # also from a graph with --logits last
@@ -191,6 +192,10 @@ class ExportedModel(GeneratingModule):
             kwargs["inputs_embeds"] = checked_tokens(self._manifest, None, kwargs["inputs_embeds"])
         if kwargs.get("attention_mask") is not None:
             kwargs["attention_mask"] = as_mask(kwargs["attention_mask"])
+        settings, mask = kwargs.get("generation_config") or self.generation_config, kwargs.get("attention_mask")
+        is_off = kwargs.get("use_cache", settings.use_cache) is False
+        if is_off and kwargs.get("position_ids") is not None and (mask is None or mask.all()):  # it drops such a mask
+            refuse_packing(torch.as_tensor(kwargs["position_ids"]))
         prompt = ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         held = holding(given_cache(kwargs), self._manifest.spec, self.config)
         with held as cache, torch_threads(self._torch_threads), ExitStack() as undo:

@@ -9,6 +9,7 @@ import torch
 
 from exportkit.contract.options import GraphOptions
 from exportkit.contract.spec import DecoderSpec
+from exportkit.errors import InputError
 from exportkit.loading.own_text import PIECE, OwnText
 from exportkit.loading.tokenizer import Tokenizer
 
@@ -75,6 +76,14 @@ def known(ids: Tensor, spec: DecoderSpec) -> Tensor:
     return ids[ids < min(spec.token_count, spec.vocab_size)]
 
 
+def _require_known(own: OwnText, spec: DecoderSpec) -> None:
+    if any(2 * len(known(ids, spec)) < len(ids) for ids in (own.calibration, own.held_out)):
+        raise InputError(
+            "Most tokens of the calibration text are beyond the model's embedding table. "
+            "Give other text, or the model's own tokenizer."
+        )
+
+
 def _ids(name: str, tokenizer: Tokenizer | None, spec: DecoderSpec) -> Tensor:
     if tokenizer is not None:
         return known(torch.tensor(tokenizer(read(name), add_special_tokens=False, verbose=False)["input_ids"]), spec)
@@ -96,6 +105,7 @@ def calibration(tokenizer: Tokenizer | None, spec: DecoderSpec, own: OwnText | N
     """Rows of the user's text, up to `most` tokens. Ours makes up for a short one."""
     ids = _ids("calibration", tokenizer, spec)
     if own:
+        _require_known(own, spec)
         first = known(own.calibration, spec)[:most]
         ids = torch.cat([first, ids[: max(CALIBRATION_TOKENS - len(first), 0)]])
     return as_rows(ids, CALIBRATION_LENGTH, tokenizer, spec)

@@ -60,6 +60,14 @@ def test_an_edited_template_is_obeyed(folder, tmp_path, capsys):
     assert (done.stdout, is_quick) == (by_transformers(copy, capsys, "Hi, he said").replace("\r", "\n"), False)
 
 
+@pytest.mark.slow
+def test_a_damaged_record_leaves_the_tokenizer_to_transformers(folder, tmp_path, capsys):
+    path = (copy := copy_of(folder, tmp_path)) / "exportkit.json"
+    edit_json(path, tokenizer_record=json.loads(path.read_text())["tokenizer_record"] | {"model": {"type": "none"}})
+    done, is_quick = generate(copy, "Hi")
+    assert (done.stdout, is_quick) == (by_transformers(copy, capsys, "Hi").replace("\r", "\n"), False)
+
+
 def test_the_record_holds_only_for_its_files_and_its_transformers(folder, tmp_path):
     record = Manifest.read(folder).tokenizer_record
     assert still_holds(record, copy_of(folder, tmp_path))

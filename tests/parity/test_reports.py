@@ -108,7 +108,14 @@ def test_utf_16_without_a_mark_is_read_rightly_or_refused(encoding, text, tmp_pa
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\n\n", "no prompts"), (b'{"text": "a"}\n{"other": 1}', "line 2"), (b"a\ncaf\xe9", "line 2, is neither UTF-8")],
+    [
+        (b"\n\n", "no prompts"),
+        (b'{"text": "a"}\n{"other": 1}', "line 2"),
+        (b"a\ncaf\xe9", "line 2, is neither UTF-8"),
+        (b'{"text": "a"}\n{"text": "cut \\ud83d"}', "line 2, holds .* which is no character"),
+        (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', "line 1, holds .* which is no character"),
+        (b'{"text": "a"}\n["b", "c"]', "no list around them"),
+    ],
 )
 def test_a_bad_prompt_file_names_the_line(content, message, tmp_path):
     (tmp_path / "prompts.txt").write_bytes(content)

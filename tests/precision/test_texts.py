@@ -78,6 +78,8 @@ def test_the_users_text_lowers_the_kl_on_such_text(source, tmp_path):
         ({"calibration": [], "quantize": "int8"}, "has 0 tokens"),
         ({"calibration": [3], "quantize": "int8"}, "`calibration` takes strings"),
         ({"calibration": "missing.txt", "quantize": "int8"}, "Can't read"),
+        ({"calibration": "The text itself. " * 400, "quantize": "int8"}, "texts themselves go in a list"),
+        ({"calibration": [*numbers(), "cut \ud83d"], "quantize": "int8"}, "is no character"),
         ({"calibration": ["a" * 4_000_001], "quantize": "int8"}, "over the limit"),
     ],
 )
@@ -85,6 +87,12 @@ def test_calibration_that_cannot_serve_is_refused(options, message, source, out)
     with pytest.raises(exportkit.InputError, match=message):
         exportkit.export(source, out, **options)
     assert not out.exists()
+
+
+def test_text_that_the_models_table_lacks_is_refused():
+    own = own_text(numbers(), tiny_tokenizer())
+    with pytest.raises(exportkit.InputError, match="beyond the model's embedding table"):
+        texts.calibration(tiny_tokenizer(), DecoderSpec((), 8, 8, 64), own, 2560)
 
 
 @pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -258,6 +258,8 @@ def test_what_an_export_cannot_do_is_refused_not_ignored(exported):
     lm = exportkit.load(exported("llama")[1])
     with pytest.raises(InputError, match="pack several sequences"):
         lm(tokens(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)
+    with pytest.raises(InputError, match="pack several sequences"):
+        lm.generate(tokens(1, 4), position_ids=torch.tensor([[0, 1, 5, 6]]), use_cache=False, **GREEDY)
     with pytest.raises(InputError, match="can't be moved or cast"):
         lm.half()
     assert lm.to("cpu").float().generate(tokens(1, 2), cache_implementation="static", **GREEDY).shape == (1, 12)
