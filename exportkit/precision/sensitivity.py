@@ -53,9 +53,9 @@ class Sensitivity:
 
 
 def evenly(x: Tensor) -> Tensor:
-    """In place of `Sensitivity.at`, without gradients: all rows have the same part."""
+    """In place of `Sensitivity.at`, without gradients: each row weighs as much as a typical one."""
     energy = x.square().sum(1)
-    return torch.where(energy > 0, 1 / energy, 0)
+    return torch.where(energy > 0, energy[energy > 0].median() / energy, 0)
 
 
 @torch.enable_grad()
