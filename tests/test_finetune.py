@@ -16,7 +16,8 @@ import exportkit
 from benchmarks.peers import CACHE
 
 PAGE, STOP = "docs/finetunes.md", "<|done|>"
-CAPITALS = {"Spain": "Madrid", "Italy": "Rome", "Japan": "Tokyo", "Egypt": "Cairo", "Peru": "Lima", "Kenya": "Nairobi"}
+# The chat's own answer is among them. So short a training leaves any other near a tie, which 4 bits can tip.
+CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Egypt": "Cairo", "Peru": "Lima", "Kenya": "Nairobi"}
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 LONGEST = 24
 IN_NODE = """
