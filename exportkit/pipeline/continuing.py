@@ -10,6 +10,7 @@ from exportkit import progress
 from exportkit.contract.spec import DecoderSpec
 from exportkit.errors import InputError
 from exportkit.loading.chat import encode
+from exportkit.loading.generation import stop_tokens
 from exportkit.loading.source import Source
 from exportkit.loading.tokenizer import Tokenizer
 from exportkit.parity.eager import EagerRunner
@@ -31,23 +32,26 @@ def _as_chat(opening: Tensor, tokenizer: Tokenizer, spec: DecoderSpec, longest: 
     return opening
 
 
-def _openings(rows: Tensor, count: int, tokenizer: Tokenizer, spec: DecoderSpec) -> list[Tensor]:
+def _openings(pieces: Tensor, count: int, tokenizer: Tokenizer, spec: DecoderSpec, longest: int) -> list[Tensor]:
     """From all over the given text."""
-    pieces = as_rows(rows[:, 1:].flatten(), _OPENING, tokenizer, spec)
     chosen = pieces[torch.linspace(0, len(pieces) - 1, count).long()]
     return [
-        each if number % _ONE_CHAT_IN else _as_chat(each, tokenizer, spec, rows.shape[1] // 2)
+        each if number % _ONE_CHAT_IN else _as_chat(each, tokenizer, spec, longest)
         for number, each in enumerate(chosen)
     ]
 
 
 def continued(source: Source, tokenizer: Tokenizer, spec: DecoderSpec, rows: Tensor, tokens: int) -> Tensor:
-    """The `rows`, and below them as many sampled ones as make up `tokens`."""
+    """The `rows`, and below them as many sampled ones as make up `tokens`.
+
+    Another opening follows each stop token that is drawn. A fine-tune has not learnt to go on from there, and babbles.
+    """
     length = rows.shape[1]
     if (count := tokens // length - len(rows)) < len(rows) // 4 + 1 or length < 2 * _OPENING:
         return rows
-    ids = torch.full((count, length), -1)
-    for row, opening in zip(ids, _openings(rows, count, tokenizer, spec), strict=True):
+    ids, pieces = torch.full((count, length), -1), as_rows(rows[:, 1:].flatten(), _OPENING, tokenizer, spec)
+    stops = torch.tensor(stop_tokens(source.generation_config), dtype=torch.long)
+    for row, opening in zip(ids, _openings(pieces, count, tokenizer, spec, length // 2), strict=True):
         row[: len(opening)] = opening
     model = source.lazy(merged=True) if source.sizes.is_large else source.merged()
     eager = EagerRunner(model, probe(source.skeleton().model))
@@ -56,6 +60,9 @@ def continued(source: Source, tokenizer: Tokenizer, spec: DecoderSpec, rows: Ten
         for end in range(1, length):
             output = eager.run(feed.part(end - 1, end), past)
             drawn = sampled(output.logits[:, -1, : spec.token_count], generator)
+            has_stopped = (ids[:, end] < 0) & torch.isin(drawn, stops)
+            following = pieces[torch.randint(len(pieces), (int(has_stopped.sum()),), generator=generator)]
+            ids[has_stopped, end + 1 : end + 1 + _OPENING] = following[:, : length - end - 1]
             ids[:, end], past = torch.where(ids[:, end] < 0, drawn, ids[:, end]), output.memory
     del model
     eager.close()

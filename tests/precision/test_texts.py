@@ -101,6 +101,7 @@ def test_the_model_writes_rows_by_its_own_probabilities(is_large, tmp_path, monk
         monkeypatch.setattr(resources, "_LARGE_MODEL", 0)
     model, tokenizer = tiny_model("llama", num_hidden_layers=1), tiny_tokenizer()
     model.lm_head.weight.data *= 4 / model(torch.arange(64)[None]).logits.std().item()
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
     given = texts.calibration(tokenizer, SPEC, None, 0)[:4]
     rows = continued(open_source(save_checkpoint(model, tmp_path / "source")), tokenizer, SPEC, given, 16 * 128)
     assert rows.shape == (16, 128) and torch.equal(rows[:4], given)
@@ -108,3 +109,13 @@ def test_the_model_writes_rows_by_its_own_probabilities(is_large, tmp_path, monk
     predicted = model(rows[4:]).logits.detach()[:, 31:-1].log_softmax(-1)
     surprise, entropy = -predicted.gather(2, rows[4:, 32:, None]).mean(), -(predicted.exp() * predicted).sum(-1).mean()
     assert float(surprise) == pytest.approx(float(entropy), rel=0.1)
+
+
+def test_an_opening_follows_each_stop_token_that_the_model_writes():
+    model, tokenizer = tiny_model("llama", num_hidden_layers=1), tiny_tokenizer()
+    given = texts.calibration(tokenizer, SPEC, None, 0)[:4]
+    stops = model.generation_config.eos_token_id = sorted(set(range(128)) - set(given.flatten().tolist()))[-20:]
+    row = continued(open_source(model), tokenizer, SPEC, given, 8 * 128)[5].tolist()
+    ends = [end for end, token in enumerate(row[:-16], 1) if token in stops]
+    assert len(ends) > 2
+    assert all(bytes(row[end + 1 : end + 16]) in bytes(given[:, 1:].flatten().tolist()) for end in ends)
