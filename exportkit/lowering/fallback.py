@@ -14,6 +14,7 @@ import onnxruntime
 import sympy
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from exportkit.compat.torch import tree_flatten, tree_leaves, tree_unflatten
@@ -170,8 +171,32 @@ def _require_loadable(model: ir.Model, target: object) -> None:
         ) from error
 
 
+def _is_contiguous(x: torch.Tensor) -> bool:
+    """At every size. torch takes an axis that may be empty to have a length of at least 1."""
+    step: Any = 1
+    for size, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
+        if not any(map(statically_known_true, (size == 1, stride == step, stride == torch.sym_max(step, 1)))):
+            return False
+        step = step * size
+    return True
+
+
+def _require_plain_memory(node: torch.fx.Node, arguments: dict[str, object]) -> None:
+    """`as_strided` counts in its input's memory, and its ONNX form in the input's elements, row by row."""
+    if not operator_of(node).__name__.startswith("as_strided"):
+        return
+    x = node.all_input_nodes[0].meta["val"]
+    starts_alike = arguments["storage_offset"] is None or statically_known_true(x.storage_offset() == 0)
+    if not (starts_alike and _is_contiguous(x)):
+        raise ExportError(
+            f"The model uses {node.target} on a view that is transposed or cut, and a graph has no strides. "
+            "Take a contiguous copy first, or try --format pt2."
+        )
+
+
 def splice(g: Emitter, node: torch.fx.Node, arguments: dict[str, object], size_of: SizeOf) -> list[Value]:
     """The operator's outputs. `arguments` are the node's own as values and sizes, in the schema's order."""
+    _require_plain_memory(node, arguments)
     operator = _OneOperator(node, arguments)
     if "onnx_graph" not in node.meta:
         model = _exported(operator)

@@ -288,6 +288,20 @@ def test_the_fallback_widens_types_that_have_no_kernel():
         compared(torch.atan, randn(5).double())
 
 
+@pytest.mark.parametrize(("view", "offset"), [(lambda x: x.T, None), (lambda x: x[:, 1:], None), (lambda x: x[1:], 0)])
+def test_strides_into_a_view_are_refused(view, offset):
+    with pytest.raises(ExportError, match=r"as_strided.* on a view that is transposed or cut"):
+        lowered(lambda x: (view(x).as_strided((2, 3), (1, 2), offset),), randn(4, 6), free=(0,))
+
+
+@pytest.mark.slow
+def test_strides_into_contiguous_memory_are_right():
+    def windows(x):
+        return x.as_strided((2, 2), (1, 2)), (x * 2)[1:].as_strided((2, 2), (1, 1))
+
+    assert_right_at_other_sizes(windows, [(2, 5), (4, 3)])
+
+
 @pytest.mark.slow
 def test_a_fallback_that_holds_only_for_some_sizes_is_refused():
     """The windows of this operator are worked out for the traced length."""
